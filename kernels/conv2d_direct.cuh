@@ -173,10 +173,10 @@ conv2d_direct(float* y, const float* x, const float* w, const float* bias, float
     const PatchLoader patches(x, shape, at);
     WarpTile own;
     pipeline(
-        share.steps(BK),
-        [&](int step, int stage) {
+        share.steps(BK), 0,
+        [&](int step, int stage, bool) {
             const int channel = share.begin + step * BK;
-            filters.load(shared + stage * STAGE, channel * TAPS, share.end * TAPS);
+            filters.load(shared + stage * STAGE, channel * TAPS, share.end * TAPS, false);
             patches.load(shared + stage * STAGE + Filters::SIZE, channel, share.end);
         },
         [&](int stage) { own.add(shared + stage * STAGE, shared + stage * STAGE + Filters::SIZE); });

@@ -8,6 +8,7 @@ class WindowLoader {
 
   public:
     typedef Tile<BN, BK, false> Layout;
+    static constexpr bool CAN_BE_PLAIN = false;
 
     // Pixels past the last repeat it, and are not stored.
     __device__ WindowLoader(const float* x, const Shape& shape, int left) : shape(shape) {
@@ -18,7 +19,7 @@ class WindowLoader {
         start = within % shape.out_width * STRIDE_W - shape.pad_w;
     }
 
-    __device__ __forceinline__ void load(float* tile, int k_begin, int k_end) const {
+    __device__ __forceinline__ void load(float* tile, int k_begin, int k_end, bool) const {
 #pragma unroll 8
         for (int down = 0; down < BK; down += THREADS / BN) {
             const unsigned line = down + threadIdx.x / BN, k = k_begin + line;

@@ -43,24 +43,28 @@ __device__ __forceinline__ void await_copies() {
     __syncthreads();
 }
 
-// load(step, stage) runs STAGES - 1 steps ahead of compute(stage). Afterwards shared memory is free for other uses.
+// load(step, stage, plain) runs STAGES - 1 steps ahead of compute(stage). Afterwards shared memory is free for other
+// uses. The first `plain_steps` need no checks, and get a loop of their own, which then has no branch in it.
 template <class Load, class Compute>
-__device__ __forceinline__ void pipeline(int steps, Load load, Compute compute) {
+__device__ __forceinline__ void pipeline(int steps, int plain_steps, Load load, Compute compute) {
+    int step = 0, stage = 0, spare = STAGES - 1;
 #pragma unroll 1
-    for (int step = 0; step < STAGES - 1; ++step) {
-        if (step < steps) load(step, step);
+    for (; step < STAGES - 1; ++step) {
+        if (step < steps) load(step, step, false);
         commit_copies();
     }
+#pragma unroll
+    for (int plain = 1; plain >= 0; --plain)
 #pragma unroll 1
-    for (int step = 0, stage = 0, spare = STAGES - 1; step < steps; ++step) {
-        await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
-        if (step + STAGES - 1 < steps) load(step + STAGES - 1, spare);
-        commit_copies();
-        if (STAGES == 1) await_copies<0>();
-        compute(stage);
-        spare = stage;
-        stage = stage + 1 == STAGES ? 0 : stage + 1;
-    }
+        for (; step < (plain ? plain_steps : steps + STAGES - 1); ++step) {
+            await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
+            if (plain || step < steps) load(step, spare, plain);
+            commit_copies();
+            if (STAGES == 1) await_copies<0>();
+            compute(stage);
+            spare = stage;
+            stage = stage + 1 == STAGES ? 0 : stage + 1;
+        }
     await_copies<0>();
 }
 

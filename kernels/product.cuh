@@ -11,6 +11,10 @@ struct WarpTile {
     static constexpr int M = WM / 16, N = WN / 2;
     float sum[M][N] = {};
 
+    __device__ static int row() { return 0; }  // `read` finds each lane's place
+    __device__ static int column() { return 0; }
+    __device__ void catch_up() {}
+
     // What mma.sync wants of 16 rows x 8 of depth: for A its four registers, and for B two pieces' pairs.
     template <class Layout, bool IS_A>
     __device__ static void read(float (&to)[4], const float* from) {
@@ -65,20 +69,30 @@ struct WarpTile {
 struct WarpTile {
     static constexpr int M = WM / 8, N = WN / 4;
     float sum[M][N] = {};
+    struct Term {
+        float a[M], b[N];
+    } pending = {};
 
     __device__ static int row() { return threadIdx.x / 2 % 8 * 4; }
     __device__ static int column() { return (threadIdx.x % 2 + threadIdx.x / 16 % 2 * 2) * 4; }
 
+    // Each term is added only once the next is being read, so the last of a step has work to do while a barrier opens.
     template <class A, class B>
     __device__ __forceinline__ void add(const float* a_tile, const float* b_tile) {
-#pragma unroll(M * N > 64 && SLICE > 8 ? 8 : 16)
-        for (int k = 0; k < SLICE; ++k) {
-            float a[M], b[N];
-            read_fours<32>(a, a_tile + A::at(row(), k));
-            read_fours<16>(b, b_tile + B::at(column(), k));
-            add_outer_product(sum, a, b);
-        }
+        constexpr int MOST = M * N > 64 ? 8 : 16, AT_ONCE = SLICE < MOST ? SLICE : MOST;  // more miss the code cache
+#pragma unroll 1
+        for (int done = 0; done < SLICE; done += AT_ONCE, a_tile += A::at(0, AT_ONCE), b_tile += B::at(0, AT_ONCE))
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; ++k) {
+                Term next;
+                read_fours<32>(next.a, a_tile + A::at(0, k));
+                read_fours<16>(next.b, b_tile + B::at(0, k));
+                catch_up();
+                pending = next;
+            }
     }
+
+    __device__ __forceinline__ void catch_up() { add_outer_product<(M * N > 64)>(sum, pending.a, pending.b); }
 
     template <class Output>
     __device__ __forceinline__ void store(int top, int left, const Output& output) const {
@@ -120,24 +134,30 @@ __device__ __forceinline__ bool gather_slices(WarpTile& own) {
 // The loaders fill tiles of their `Layout`. The output's `store` takes runs of neighbours in a row, from a place that
 // its `columns` has worked out. For a tile that it `holds_plainly`, its `plain()` does so with no checks.
 template <class LoadA, class LoadB, class Output>
-__device__ __forceinline__ void product(const LoadA& a, const LoadB& b, Share share, int top, int left,
-                                        const Output& output) {
+__device__ __forceinline__ void product(LoadA a, LoadB b, Share share, int top, int left, const Output& output) {
     typedef typename LoadA::Layout A;
     typedef typename LoadB::Layout B;
     constexpr int STAGE = A::SIZE + B::SIZE;
     const int warp = threadIdx.x / 32, row = warp % (BM / WM) * WM, column = warp % WARPS / (BM / WM) * WN;
     const int k = SLICES > 1 ? warp / WARPS * SLICE : 0;
     WarpTile own;
+    int a_at = A::at(row + own.row(), k), b_at = A::SIZE + B::at(column + own.column(), k), plain_steps = 0;
+    if constexpr (!TENSOR_CORES && LoadB::CAN_BE_PLAIN) {  // every other instruction takes the place of an FMA
+        a.hold_addresses(), b.hold_addresses();
+        asm volatile("" : "+r"(a_at), "+r"(b_at));
+        if (a.is_plain() && b.is_plain()) plain_steps = (share.end - share.begin) / BK;
+    }
     pipeline(
-        share.steps(BK),
-        [&](int step, int stage) {
-            a.load(shared + stage * STAGE, share.begin + step * BK, share.end);
-            b.load(shared + stage * STAGE + A::SIZE, share.begin + step * BK, share.end);
+        share.steps(BK), plain_steps,
+        [&](int step, int stage, bool plain) {
+            a.load(shared + stage * STAGE, share.begin + step * BK, share.end, plain);
+            b.load(shared + stage * STAGE + A::SIZE, share.begin + step * BK, share.end, plain);
         },
         [&](int stage) {
             const float* tiles = shared + stage * STAGE;
-            own.add<A, B>(tiles + A::at(row, k), tiles + A::SIZE + B::at(column, k));
+            own.add<A, B>(tiles + a_at, tiles + b_at);
         });
+    own.catch_up();
     if (!gather_slices(own)) return;
     if (output.holds_plainly(top, left)) own.store(top + row, left + column, output.plain());
     else own.store(top + row, left + column, output);

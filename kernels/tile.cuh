@@ -18,53 +18,60 @@ template <int ROWS, int DEPTH, bool DEPTH_INNER, int THREADS>
 class MatrixLoader {
     static constexpr bool TRANSPOSES = DEPTH_INNER && !TENSOR_CORES;
     static constexpr int INNER = DEPTH_INNER ? DEPTH : ROWS, OUTER = DEPTH_INNER ? ROWS : DEPTH;
+    // So many threads share each line of the source.
+    static constexpr int LANES = !TRANSPOSES ? INNER / 4 : INNER % 8 ? INNER & -INNER : 8, LINES = THREADS / LANES;
+    static_assert(LINES > 0, "a line needs more threads than the block has");
 
   public:
     typedef Tile<ROWS, DEPTH, DEPTH_INNER && TENSOR_CORES> Layout;
+    static constexpr bool CAN_BE_PLAIN = true;
 
     __device__ MatrixLoader(const float* matrix, int rows, int depth, int top)
         : stride(DEPTH_INNER ? depth : rows), rows_left(rows - top),
-          first(matrix + (DEPTH_INNER ? (i64)top * depth : top)), vectors(stride % 4 == 0 && (i64)matrix % 16 == 0) {}
+          vectors(!TRANSPOSES && stride % 4 == 0 && (i64)matrix % 16 == 0) {
+        const int start = along(vectors ? 4 : 1);
+        own = matrix + (DEPTH_INNER ? (i64)top * depth : top) + (i64)line() * stride + start;
+        place = DEPTH_INNER ? Layout::at(line(), start) : Layout::at(start, line());
+    }
 
-    __device__ __forceinline__ void load(float* tile, int k, int k_end) const {
-        const float* from = first + (DEPTH_INNER ? k : (i64)k * stride);
+    // Makes the compiler keep these in registers, and not work them out again at every step.
+    __device__ void hold_addresses() { asm volatile("" : "+l"(own), "+r"(place)); }
+
+    // Whether a tile of whole depth needs no checks. `load` is told if both hold.
+    __device__ bool is_plain() const { return rows_left >= ROWS && (vectors || TRANSPOSES); }
+
+    __device__ __forceinline__ void load(float* tile, int k, int k_end, bool plain) const {
+        const float* from = own + (DEPTH_INNER ? k : (i64)k * stride);
         const int inner = DEPTH_INNER ? k_end - k : rows_left, outer = DEPTH_INNER ? rows_left : k_end - k;
-        const bool whole = inner >= INNER && outer >= OUTER;
-        if constexpr (TRANSPOSES) {
-            constexpr int LANES = INNER % 8 ? INNER & -INNER : 8;
-            if (whole) copy<1, LANES>(tile, from, INNER, OUTER);
-            else copy<1, LANES>(tile, from, inner, outer);
-        } else {
-            if (!vectors) copy<1, INNER / 4>(tile, from, inner, outer);
-            else if (whole) copy<4, INNER / 4>(tile, from, INNER, OUTER);
-            else copy<4, INNER / 4>(tile, from, inner, outer);
-        }
+        constexpr int WIDEST = TRANSPOSES ? 1 : 4;
+        if (!plain && !vectors && !TRANSPOSES) copy<1>(tile + place, from, inner, outer);
+        else if (plain || (inner >= INNER && outer >= OUTER)) copy<WIDEST>(tile + place, from, INNER, OUTER);
+        else copy<WIDEST>(tile + place, from, inner, outer);
     }
 
   private:
-    // LANES threads share each line of the source, which has `inner` x `outer` floats left.
-    template <int FLOATS, int LANES>
+    __device__ static int along(int floats) { return threadIdx.x % LANES * floats; }
+    __device__ static int line() { return threadIdx.x % THREADS / LANES; }
+
+    // This thread's part of a source that has `inner` x `outer` floats left.
+    template <int FLOATS>
     __device__ __forceinline__ void copy(float* tile, const float* from, int inner, int outer) const {
-        constexpr int LINES = THREADS / LANES;
-        static_assert(LINES > 0, "a line needs more threads than the block has");
-        const int along = threadIdx.x % LANES * FLOATS, line = threadIdx.x % THREADS / LANES;
-        if (line >= LINES) return;
-        from += (i64)line * stride + along;
-        tile += DEPTH_INNER ? Layout::at(line, along) : Layout::at(along, line);
+        if (line() >= LINES) return;
 #pragma unroll
         for (int down = 0; down < OUTER; down += LINES, from += (i64)LINES * stride) {
-            if (down + LINES > OUTER && line + down >= OUTER) break;  // the first test lets the loop unroll
+            if (down + LINES > OUTER && line() + down >= OUTER) break;  // the first test lets the loop unroll
 #pragma unroll
             for (int right = 0; right < INNER; right += LANES * FLOATS) {
                 float* to = tile + (DEPTH_INNER ? Layout::at(down, right) : Layout::at(right, down));
-                copy_async<FLOATS>(to, from + right, line + down < outer && along + right < inner);
+                copy_async<FLOATS>(to, from + right, line() + down < outer && along(FLOATS) + right < inner);
             }
         }
     }
 
     const int stride, rows_left;
-    const float* const first;
     const bool vectors;
+    const float* own;  // where this thread's part starts in the first tile, and its `place` in shared memory
+    int place;
 };
 
 // COUNT neighbours from a multiple of 4, then as many from each further multiple of STEP.
@@ -77,13 +84,15 @@ __device__ __forceinline__ void read_fours(float (&to)[COUNT], const float* from
     }
 }
 
-template <int M, int N>
+// There and back along each row, or DOWN each column, so that each FMA reuses an operand.
+template <bool DOWN = false, int M, int N>
 __device__ __forceinline__ void add_outer_product(float (&sum)[M][N], const float (&a)[M], const float (&b)[N]) {
+    constexpr int LINES = DOWN ? N : M, LENGTH = DOWN ? M : N;
 #pragma unroll
-    for (int i = 0; i < M; ++i)
+    for (int line = 0; line < LINES; ++line)
 #pragma unroll
-        for (int turn = 0; turn < N; ++turn) {
-            const int j = i % 2 ? N - 1 - turn : turn;  // there and back, so that each FMA reuses an operand
+        for (int turn = 0; turn < LENGTH; ++turn) {
+            const int along = line % 2 ? LENGTH - 1 - turn : turn, i = DOWN ? along : line, j = DOWN ? line : along;
             sum[i][j] = __fmaf_rn(a[i], b[j], sum[i][j]);
         }
 }

@@ -8,7 +8,7 @@ from gpucheck.builtin.tiling import Fit, Tiling
 from gpucheck.launch import DeviceProfile, cdiv, clamp_stages
 from gpucheck.spec.convolution import Convolution
 
-SHAPES_TRIED = {"implicit": 5, "direct": 8, "winograd": 4, "implicit-mma": 5, "direct-mma": 10}
+SHAPES_TRIED = {"implicit": 6, "direct": 6, "winograd": 4, "implicit-mma": 10, "direct-mma": 8}
 _MOST_TAPS, _MOST_PATCH_A_THREAD = 49, 16
 
 
@@ -17,13 +17,12 @@ def fit(tiling: Tiling, problem: Convolution, plain: bool = False) -> Fit:
     groups, taps = cdiv(filters, tiling.BM), problem.taps
     if tiling.ALGORITHM == "winograd":
         tiles = groups * cdiv(batch * cdiv(height, 2) * cdiv(width, 2), tiling.BN // 4)
-        return Fit(
-            tiling, tiles, 4 * tiling.STAGES * tiling.BK * (16 * tiling.BM + 4 * tiling.BN), problem.channels, 8, 9
-        )
+        nbytes = 4 * tiling.STAGES * tiling.BK * (16 * tiling.BM + 4 * tiling.BN)
+        return Fit(tiling, tiles, nbytes, problem.channels, 8, 9, ending=12)
     tensor_cores = tiling.arithmetic == "tensor-cores"
     if tiling.ALGORITHM.startswith("implicit"):
         tiles, nbytes = groups * cdiv(batch * height * width, tiling.BN), tilings.product_bytes(tiling, True, False)
-        return Fit(tiling, tiles, nbytes, problem.channels * taps, effort=1.6 if tensor_cores else 1.15, plain=plain)
+        return Fit(tiling, tiles, nbytes, problem.channels * taps, effort=2.2 if tensor_cores else 1.25, plain=plain)
     patch = (_patch_floats(tiling, problem) + 7) // 16 * 16 + 8
     stage = tilings.tile_floats(tiling, tiling.BM, tiling.BK * taps, True) + tiling.BK * patch
     on_the_way_out = tiling.BM // tiling.WM * 16 * (tiling.BN + 8) * tensor_cores

@@ -5,6 +5,7 @@ The cost only ranks. It picks the default and keeps a tuning short; every winner
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from math import sqrt
 from typing import Any, NamedTuple
 
 from gpucheck.launch import DeviceProfile, block_for_waves, cdiv, clamp_stages
@@ -17,10 +18,11 @@ SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, *(2**power for power 
 _LONGEST_SUM = 2**16  # terms; the rounding of a longer one comes near FP32's tolerance
 
 # In an SM's clocks, to the nearest factor of two.
-_FMAS_A_CLOCK = {"fma": 128, "winograd-2x2": 256, "tensor-cores": 640}
+_FMAS_A_CLOCK = {"fma": 128, "winograd-2x2": 256, "tensor-cores": 640, "wgmma": 2048}
 _FLOATS_A_CLOCK = 40
 _MEMORY_LATENCY, _LAUNCH, _BLOCK = 600, 3000, 600
 _ENOUGH_WARPS = 8
+_HOPELESS = 1.3  # times the lowest cost
 
 
 class Tiling(NamedTuple):
@@ -58,6 +60,7 @@ class Fit(NamedTuple):
     granule: int = 32
     terms: int = 1
     effort: float = 1.0  # relative to a plain matrix product of that shape
+    ending: float = 1.0  # the effort of writing an output, likewise
     plain: bool = False  # one of the few that a default may be, so that new problems seldom wait for the compiler
 
 
@@ -82,12 +85,12 @@ def products(algorithm: str, device: DeviceProfile) -> Iterator[tuple[Tiling, bo
     for bm, bn, (wm, wn), slices in product(sides, sides, ((32, 16), (32, 32), (64, 32), (64, 64)), (1, 2, 4)):
         if bm < wm or bn < wn or max(bm, bn) > 4 * min(bm, bn) or (slices > 1 and bm * bn > 128 * 64):
             continue
-        short, usual, long = (16, 32, 32) if tensor_cores else (8, 16, 32)
-        for depth, stages in pipelines(device, (short, 4), (usual, 3), (long, 2)):
+        short = (16, 4) if tensor_cores else (8, 4) if wn == 64 else (16, 3)
+        for depth, stages in pipelines(device, short, (32, 3 if tensor_cores else 2)):
             tiling = Tiling(algorithm, bm, bn, min(depth * slices, 64), wm, wn, slices, stages)
             if tiling.threads in (128, 256):
                 square = (bm, bn, wm, wn, slices) in ((128, 128, 64, 32, 1), (64, 64, 32, 32, 1), (32, 32, 32, 16, 2))
-                yield tiling, square and depth == (short if tensor_cores else usual)
+                yield tiling, square and depth == 16
 
 
 def tile_floats(tiling: Tiling, rows: int, depth: int, depth_inner: bool) -> int:
@@ -115,14 +118,22 @@ def _splits(fit: Fit, device: DeviceProfile) -> Iterator[int]:
             yield split
 
 
+def _one_product(fit: Fit) -> float:
+    tiling = fit.tiling
+    from_l2 = (1 / tiling.BM + 1 / tiling.BN) / sqrt(fit.terms)
+    if tiling.ALGORITHM == "wgmma":  # it reads shared memory by itself, and so fast that L2 is what holds it back
+        return 1 / _FMAS_A_CLOCK["wgmma"] + 1.7 * from_l2 / _FLOATS_A_CLOCK
+    traffic = 1 / max(tiling.WM, 32) + 1 / tiling.WN + from_l2
+    return fit.effort * (1 / _FMAS_A_CLOCK[tiling.arithmetic] + traffic / _FLOATS_A_CLOCK)
+
+
 def _cost(fit: Fit, split: int, device: DeviceProfile) -> float:
     tiling = fit.tiling
     area, turns = tiling.BM * tiling.BN, cdiv(fit.tiles * split, device.sm_count)
     steps = cdiv(min(fit.depth, cdiv(cdiv(fit.depth, fit.granule), split) * fit.granule), tiling.BK)
-    traffic = 1 / max(tiling.WM, 32) + 1 / tiling.WN + (1 / tiling.BM + 1 / tiling.BN) / fit.terms**0.5
-    one_product = fit.effort * (1 / _FMAS_A_CLOCK[tiling.arithmetic] + traffic / _FLOATS_A_CLOCK)
-    busy = min(1, turns * tiling.threads / 32 / _ENOUGH_WARPS) ** 0.3
-    working = turns * area * (steps * tiling.BK * fit.terms * one_product / busy + 2 / _FLOATS_A_CLOCK) + turns * _BLOCK
+    busy = min(1, turns * tiling.threads / 32 / _ENOUGH_WARPS) ** 0.15
+    one_output = steps * tiling.BK * fit.terms * _one_product(fit) / busy + 2 * fit.ending / _FLOATS_A_CLOCK
+    working = turns * (area * one_output + _BLOCK)
     summing = _LAUNCH + 4 * fit.tiles * area * split / (device.sm_count * _FLOATS_A_CLOCK) if split > 1 else 0
     return float(max(working, steps * _MEMORY_LATENCY / max(tiling.STAGES - 1, 1)) + summing)
 
@@ -141,11 +152,12 @@ def shortlist(fits: Iterable[Fit], shapes_each: dict[str, int], device: DevicePr
     )
     chosen = [(fit.tiling, split) for _, fit, split in ranked if fit.plain][:1]
     kept: dict[str, list[tuple[Sequence[int], int]]] = {name: [] for name in shapes_each}
-    for _, fit, split in ranked:
+    for cost, fit, split in ranked:
         tiling, own = fit.tiling, kept[fit.tiling.ALGORITHM]
         shape = (tiling.BM, tiling.BN, tiling.WM, tiling.WN, tiling.SLICES)
         if (shape, split) not in own:
-            if len(own) == shapes_each[tiling.ALGORITHM] or sum(each == shape for each, _ in own) == 2:
+            most = shapes_each[tiling.ALGORITHM] if cost < _HOPELESS * ranked[0][0] else 1
+            if len(own) >= most or sum(each == shape for each, _ in own) == 2:
                 continue
             own.append((shape, split))
         chosen.append((tiling, split))

@@ -4,12 +4,12 @@ export GPUCHECK_STORE=DIR  # from `gpucheck tune --no-library`, so that every pr
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each array is an allocation of its own
 check="compute-sanitizer --error-exitcode 1 --report-api-errors no"  # a kernel's parameters are counted by an error
 $check --tool memcheck python run_winners.py
-$check --tool racecheck python run_winners.py  # slow on the large problems, which come last
+$check --tool racecheck python run_winners.py --small  # it would take a minute for each large problem
 ncu --set full --kernel-name regex:conv2d python run_winners.py conv2d
 """
 
+import argparse
 import json
-import sys
 
 import torch
 from common import GPUCHECK, timed
@@ -17,21 +17,31 @@ from common import GPUCHECK, timed
 from gpucheck import words
 from gpucheck.builtin.registry import BUILTIN
 from gpucheck.launch import device_profile
-from gpucheck.runtime.launcher import tuned
+from gpucheck.runtime.choice import Choice
+from gpucheck.runtime.launcher import Launcher
 from gpucheck.spec.args import Buffer
 from gpucheck.spec.instance import Instance
+from gpucheck.tuning.catalogue import Catalogue
 
-files = json.loads(timed([*GPUCHECK, "show", *sys.argv[1:], "--json"])[1])["files"]
+SMALL = {"sgemm": {"m": 600, "n": 512, "k": 1024}, "conv2d": {"batch": 1}, "knn": {"h": 8}, "scale_add": {"n": 2**18}}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("ops", nargs="*")
+parser.add_argument("--small", action="store_true", help=f"the same compiled kernels, on sizes of at most {SMALL}")
+options, device = parser.parse_args(), device_profile()
+files = json.loads(timed([*GPUCHECK, "show", *options.ops, "--json"])[1])["files"]
 entries = [entry for file in files if file["origin"] == "builtin" for entry in file["entries"]]
 for entry in sorted((each for each in entries if each["choice"]["kind"] == "kernel"), key=lambda e: e["median_ms"]):
-    kernel, problem, math = BUILTIN[entry["op"]], entry["problem"], entry["math"]
+    kernel, problem, config = BUILTIN[entry["op"]], entry["problem"], entry["choice"]["config"]
+    if options.small:
+        problem |= {name: min(problem[name], most) for name, most in SMALL[kernel.name].items() if name in problem}
+    instance = Instance(kernel, problem, device, entry["math"])
     arguments = [
         (256 * torch.rand(each.shape, device="cuda")).to(getattr(torch, each.dtype.name))
         if isinstance(each, Buffer)
         else float(each.example)
-        for each in Instance(kernel, problem, device_profile(), math).supplied.values()
+        for each in instance.supplied.values()
     ]
-    run = tuned(kernel, problem, math, store=None, strict=True, nearest=False, reuse=False, device=None)
-    run(*arguments)
+    Launcher(Catalogue(kernel, device), instance, 0, Choice(config, "tuned", instance.plan(config)))(*arguments)
     torch.cuda.synchronize()
-    print(entry["op"], words.pairs(problem), math, words.pairs(run.config, " "), flush=True)
+    print(instance, words.pairs(config, " "), flush=True)

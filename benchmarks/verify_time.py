@@ -1,19 +1,29 @@
-"""A default `verify` without cuDNN: its time cold and warm, its memory, and its alarms in 30 runs, or as given.
+"""A default `verify` without cuDNN: its time cold and warm, its memory, and its alarms in 30 runs.
 
 The peers are the theoretical bandwidth, and a plain pinned copy through CuPy.
 """
 
+import argparse
 import json
 import resource
 import statistics
-import sys
 import tempfile
+from pathlib import Path
 
 from common import GPUCHECK, interleaved_ms, timed
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--runs", type=int, default=30)
+parser.add_argument("--keep", type=Path, help="a folder for the reports, which compare_fleet.py --noise-from takes")
+options = parser.parse_args()
+
 with tempfile.TemporaryDirectory() as folder:
     command = [*GPUCHECK, "verify", "--skip", "cudnn", "--json", "--device", "0"]
-    runs = [timed(command, GPUCHECK_CACHE=folder, GPUCHECK_STORE=folder) for _ in range(int([*sys.argv, 30][1]))]
+    runs = [timed(command, GPUCHECK_CACHE=folder, GPUCHECK_STORE=folder) for _ in range(options.runs)]
+if options.keep:
+    options.keep.mkdir(exist_ok=True)
+    for number, (_, output) in enumerate(runs):
+        (options.keep / f"{number}.json").write_text(output)
 reports = [json.loads(output) for _, output in runs]
 checks = [{check["name"]: check["metrics"] for check in report["devices"][0]["checks"]} for report in reports]
 warm = [seconds for seconds, _ in runs[1:]]

@@ -1,6 +1,7 @@
 """The command's entry point: workers start on the driver before this process imports anything heavy."""
 
 import gc
+import os
 import signal
 import sys
 
@@ -22,6 +23,9 @@ def main() -> None:
     ):
         from gpucheck.facts import scouts
 
+        if arguments[0] != "probe" and not any(".py" in each.lower() for each in arguments):
+            # The built-in references bring their own threads, several at once, and OpenBLAS's would only spin.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         scouts.send_ahead(cupy=arguments[0] == "probe")
         if arguments[0] == "probe" and not any(each.startswith("--python") for each in arguments):
             scouts.scan_python(None)

@@ -4,6 +4,8 @@ import ctypes
 import os
 import sys
 
+from gpucheck.gpu import hatch
+
 
 def chatter(value):
     print("noise")
@@ -22,3 +24,7 @@ def hang_holding_the_interpreter():
 
 def open_files():
     return [os.readlink(entry.path) for entry in os.scandir("/proc/self/fd")]
+
+
+def copy_of(piece):
+    return bytes(hatch.received(piece))

@@ -2,12 +2,14 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from operations import instance_of
 from support import PLATFORM
 
-from gpucheck import In, Kernel, Out
+from gpucheck import In, Kernel, Out, background
 from gpucheck.spec.kernel import description_of
-from gpucheck.tuning import agenda
+from gpucheck.tuning import agenda, answers
 from gpucheck.tuning.questions import FRESH, MAIN
 from gpucheck.tuning.settings import Settings, Task
 
@@ -56,3 +58,19 @@ def test_only_candidates_that_will_be_tried_compile_ahead(keywords, queued):
     waiting, programs = items(**keywords)
     next(waiting)
     assert len(programs) == queued
+
+
+@pytest.mark.parametrize(
+    ("op", "problem"),
+    [
+        ("sgemm", {"m": 37, "n": 5, "k": 9, "trans_a": True}),
+        ("conv2d", {"batch": 19, "channels": 2, "h": 4, "w": 5, "filters": 3, "r": 3, "s": 3}),
+    ],
+)
+def test_a_reference_that_is_shared_among_threads_gives_the_same_answer(monkeypatch, op, problem):
+    instance = instance_of(op, **problem)
+    inputs = answers.small_integers(instance, 0)
+    whole = answers.from_reference(instance, inputs)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    monkeypatch.setattr(background, "_FLOPS_A_PART", 1)
+    np.testing.assert_array_equal(answers.from_reference(instance, inputs)[0], whole[0])

@@ -19,3 +19,10 @@ def test_slow_kernels_race_for_fewer_rounds():
 def test_a_tie_depends_on_the_noise():
     assert race.tied(Timing(1.0, 0.1, 20), Timing(1.03, 0.1, 20))
     assert not race.tied(Timing(1.0, 0.002, 20), Timing(1.03, 0.002, 20))
+
+
+def test_a_race_is_settled_once_no_other_can_be_faster_by_enough_to_matter():
+    assert race.settled([Timing(1.2, 0.05, 7), Timing(1.0, 0.05, 7)])
+    assert race.settled([Timing(1.0, 0.002, 7), Timing(1.0, 0.002, 7)])
+    assert not race.settled([Timing(1.0, 0.002, 7), Timing(1.5, 0.002, 7), Timing(1.03, 0.05, 7)])
+    assert not race.settled([Timing(1.0, 0.05, 7), Timing(1.03, 0.002, 7)])

@@ -5,9 +5,11 @@ import sys
 import threading
 
 import jobs
+import numpy as np
 import pytest
 from support import ROOT, eventually, is_running
 
+from gpucheck.gpu.hatch import PIECE_BYTES, Piece
 from gpucheck.gpu.worker import JobBug, Worker, WorkerDied, WorkerHung
 
 
@@ -20,6 +22,20 @@ def worker():
 
 def test_what_a_job_prints_does_not_disturb_its_answer(worker):
     assert worker.call(jobs.chatter, b"x" * 5_000_000, limit_s=30) == b"x" * 5_000_000
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_an_array_larger_than_the_hatch_arrives_whole_with_or_without_shared_memory(monkeypatch, shared):
+    if not shared:
+        monkeypatch.delattr(os, "memfd_create")
+    worker, data, arrived = Worker(), np.arange(PIECE_BYTES * 5 // 4 + 1, dtype="i4").tobytes(), {}
+    for offset, piece in worker.hatch.pieces(memoryview(data)):
+        assert isinstance(piece, Piece) == shared
+        arrived[offset] = worker.call(jobs.copy_of, piece, limit_s=30)
+    worker.close()
+    assert list(arrived) == [each * PIECE_BYTES for each in range(6)]
+    assert hash(b"".join(arrived.values())) == hash(data)
+    assert eventually(lambda: not worker.hatch.inherited)
 
 
 def test_a_jobs_own_error_leaves_the_worker_alive(worker):

@@ -148,7 +148,7 @@ conv2d = Builtin(
     reference=_reference,
     math=("fp32", "tf32"),
     exact=True,
-    flops=lambda p: 2 * math.prod(convolution(p).output_shape) * p.channels * p.r * p.s,
+    flops=lambda p: convolution(p).flops,
     problems={
         f"ResNet layer{number}, batch {batch}": {
             "batch": batch,

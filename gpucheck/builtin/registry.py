@@ -6,4 +6,4 @@ from gpucheck.builtin.scale_add import scale_add
 from gpucheck.builtin.sgemm import sgemm
 from gpucheck.spec.kernel import description_of
 
-BUILTIN = {kernel.name: description_of(kernel) for kernel in (scale_add, knn, sgemm, conv2d)}
+BUILTIN = {kernel.name: description_of(kernel) for kernel in (scale_add, sgemm, knn, conv2d)}

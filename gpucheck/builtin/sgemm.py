@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpucheck.background import in_parts
 from gpucheck.builtin import tiling as tilings
 from gpucheck.builtin.tiling import LARGEST_SIZE, SPLITS, Fit, Tiling
 from gpucheck.files import shipped_kernel
@@ -18,7 +19,7 @@ from gpucheck.spec.plan import Launch
 from gpucheck.spec.space import Config
 from gpucheck.spec.tensor_map import TensorMap
 
-_SHAPES_TRIED = {"fma": 16, "mma": 8, "wgmma": 8}
+_SHAPES_TRIED = {"fma": 10, "mma": 6, "wgmma": 8}
 _SIZES = ((67, 45, 129), (32, 256, 5120), (589, 512, 256), (1024, 1024, 1024), (4096, 4096, 4096))
 
 
@@ -34,9 +35,14 @@ def _args(p: Any) -> list[object]:
     ]
 
 
+def _flops(p: Any) -> int:
+    return int(2 * p.m * p.n * p.k)
+
+
 def _reference(*given: Any, p: Any) -> Array:
     a, b, alpha = given[1:4] if p.accumulate else given
-    result: Array = (a.T if p.trans_a else a) @ (b.T if p.trans_b else b)
+    a, b, result = a.T if p.trans_a else a, b.T if p.trans_b else b, np.empty((p.m, p.n))
+    in_parts(lambda rows: np.matmul(a[rows], b, out=result[rows]), p.m, _flops(p))
     result *= alpha
     return result + given[-1] * given[0] if p.accumulate else result
 
@@ -49,7 +55,7 @@ def _wgmma_tilings(p: Any, device: DeviceProfile) -> Iterator[Tiling]:
     if any(size % 4 for size in rows) or (p.trans_a and not p.trans_b):
         return
     for wide, narrow, (depth, stages) in product(
-        (32, 64, 128, 256), (64, 128), tilings.pipelines(device, (32, 3), (32, 4), (32, 8))
+        (32, 64, 128, 256), (64, 128), tilings.pipelines(device, (32, 4), (32, 8))
     ):
         bm, bn, wm, wn = (narrow, wide, 16, wide) if p.trans_b else (wide, narrow, wide, 16)
         yield Tiling("wgmma", bm, bn, depth, wm, wn, 1, stages)
@@ -122,7 +128,7 @@ sgemm = Builtin(
     reference=_reference,
     math=("fp32", "tf32"),
     exact=True,
-    flops=lambda p: 2 * p.m * p.n * p.k,
+    flops=_flops,
     problems=[{"m": m, "n": n, "k": k} for m, n, k in _SIZES],
     optional={"trans_a": False, "trans_b": False, "accumulate": False},
 ).rivalled_by("cublas", lambda p: [RowMajorSgemm(Gemm(p.m, p.n, p.k, p.trans_a, p.trans_b), p.math)])

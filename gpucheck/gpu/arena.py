@@ -52,8 +52,10 @@ class Arena:
         for position, slot in enumerate(case):
             if isinstance(slot, Slot):
                 region = self._regions[position] = self._allocate(replace(slot, data=None, expected=None))
-                region.original = None if slot.data is None else Block.holding(slot.data)
-                region.expected = None if slot.expected is None else Block.holding(slot.expected)
+                region.original, region.expected = (
+                    each if each is None or isinstance(each, Block) else Block.holding(each)
+                    for each in (slot.data, slot.expected)
+                )
         self.in_place = any(region.slot.role == "inout" for region in self._regions.values())
         self._masters = [block for each in self._regions.values() for block in (each.original, each.expected) if block]
         instruments.begin()

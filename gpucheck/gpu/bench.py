@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from gpucheck.gpu import driver, libraries, rig
-from gpucheck.gpu.case import Candidate, Case, Contender, Placement, Rejection
+from gpucheck.gpu.case import Candidate, Case, Contender, Placement, Rejection, Slot
 from gpucheck.gpu.deadline import Deadline, OutOfTime
 from gpucheck.gpu.driver import CudaError
+from gpucheck.gpu.memory import Block
 from gpucheck.gpu.program import Binary
 from gpucheck.gpu.worker import Worker, WorkerDied, WorkerHung
 
@@ -17,6 +19,7 @@ DRIVER_LIMIT_S = 60.0
 _FAULTS = {driver.ILLEGAL_ADDRESS: "illegal-access", driver.MISALIGNED_ADDRESS: "misaligned-access", 702: "hang"}
 _THE_MACHINES = (driver.ECC_UNCORRECTABLE, driver.NOT_AVAILABLE, driver.OUT_OF_MEMORY)
 _WARM_UP_S = 0.05
+_LARGE_BYTES = 2**20
 
 
 def _loading_s(contenders: Sequence[Contender]) -> float:
@@ -112,12 +115,31 @@ class Bench:
     def _limit(self) -> float:
         return self._deadline.within(DRIVER_LIMIT_S)
 
+    def _load(self, worker: Worker, name: str) -> None:
+        case, fenced = self._cases[name]
+        sent = tuple(
+            replace(each, data=self._sent(worker, each.data), expected=self._sent(worker, each.expected))
+            if isinstance(each, Slot)
+            else each
+            for each in case
+        )
+        worker.call(rig.load, name, sent, fenced and self._can_fence, limit_s=self._limit())
+
+    def _sent(self, worker: Worker, buffer: Any) -> Any:
+        """A large one becomes a block on the device."""
+        if buffer is None or memoryview(buffer).nbytes < _LARGE_BYTES:
+            return buffer
+        data = memoryview(buffer)
+        block = worker.call(Block, data.nbytes, limit_s=self._limit())
+        for offset, piece in worker.hatch.pieces(data):
+            worker.call(rig.upload, block.address + offset, piece, limit_s=self._limit())
+        return block
+
     def _run(self, job: Callable[..., T], name: str, *args: object, limit_s: float) -> T | Rejection:
         worker = self.start()
         if name not in self._loaded:
-            case, fenced = self._cases[name]
             try:
-                worker.call(rig.load, name, case, fenced and self._can_fence, limit_s=self._limit())
+                self._load(worker, name)
             except CudaError:
                 worker.close()  # it holds whatever was allocated before the failure
                 raise

@@ -11,7 +11,7 @@ Placement = Literal["guarded", "page-start", "page-end"]
 
 @dataclass(frozen=True)
 class Slot:
-    """One array argument. `data` and `expected` are raw buffers; a float's expected values are float64."""
+    """One array argument. `data` and `expected` are raw buffers or `Block`s; a float's answer is float64."""
 
     name: str
     role: str

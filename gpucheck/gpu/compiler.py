@@ -55,11 +55,10 @@ class Compiler:
         with self._lock:
             future = self._pending.get(program.digest)
             if future is None or future.cancelled():
-                future = Future()
+                future = self._pending[program.digest] = Future()
                 if cached := self._cache.get(program):
                     future.set_result(cached)
                     return future
-                self._pending[program.digest] = future
             elif ahead or program.digest not in self._ahead:
                 return future
             (self._ahead.add if ahead else self._ahead.discard)(program.digest)

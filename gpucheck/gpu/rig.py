@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gpucheck.errors import GpucheckError
-from gpucheck.gpu import driver
+from gpucheck.gpu import driver, hatch
 from gpucheck.gpu.arena import Arena
 from gpucheck.gpu.case import Candidate, Case, Contender, Placement, Rejection
 from gpucheck.gpu.driver import CudaError, call
@@ -48,6 +48,11 @@ def start(device: int, instruments: Binary) -> bool:
     tools = Instruments(device, instruments)
     _rig = _Rig(device, tools, Timer(device, tools))
     return bool(driver.attribute(device, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"))
+
+
+def upload(address: int, piece: object) -> None:
+    data = hatch.received(piece)
+    call("cuMemcpyHtoD", address, data, data.nbytes)
 
 
 def load(name: str, case: Case, fenced: bool) -> None:

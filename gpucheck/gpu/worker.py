@@ -15,6 +15,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from gpucheck.gpu.hatch import Hatch
+
 T = TypeVar("T")
 
 # The path is replaced before the first import, so that nothing loads from the working directory.
@@ -97,13 +99,14 @@ class Worker:
         environment.pop("CUDA_LAUNCH_BLOCKING", None)  # the timer queues launches behind a waiting kernel
         lifeline, self._lifeline = os.pipe()
         passed = (lifeline,) if sys.platform == "linux" else ()
+        self.hatch = Hatch()
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(lifeline if passed else -1), *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=passed,
+                pass_fds=(*passed, *self.hatch.inherited),
                 start_new_session=True,
                 env=environment,
             )
@@ -171,6 +174,7 @@ class Worker:
         while chunk := os.read(process.stderr.fileno(), 65536):
             self._log = (self._log + chunk)[-_LOG_BYTES:]
         os.close(self._lifeline)
+        self.hatch.close()
         with self._turn:
             for stream in (process.stdin, process.stdout, process.stderr):
                 with suppress(OSError):

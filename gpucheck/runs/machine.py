@@ -10,6 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from gpucheck import words
+from gpucheck.background import in_background
 from gpucheck.compat import tiers
 from gpucheck.diagnosis import requirements, selection
 from gpucheck.diagnosis.device import failed_queries
@@ -29,7 +30,6 @@ from gpucheck.gpu.worker import Call, Worker, WorkerClosed, WorkerLost
 from gpucheck.launch import DeviceProfile
 from gpucheck.report.model import Check, Device, Finding, Report, softened
 from gpucheck.runs.faults import DRIVER_LIMIT_S, FAULTS, explain, out_of_time
-from gpucheck.tuning.background import in_background
 from gpucheck.tuning.catalogue import Platform
 from gpucheck.tuning.workshop import Workshop
 

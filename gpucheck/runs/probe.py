@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from gpucheck.background import in_background
 from gpucheck.checks import fma
 from gpucheck.compat import tiers
 from gpucheck.diagnosis.diagnose import diagnose, unmet_frameworks
@@ -18,7 +19,6 @@ from gpucheck.report.model import Check, Report, finding, finding_of
 from gpucheck.runs import frameworks
 from gpucheck.runs.faults import DRIVER_LIMIT_S
 from gpucheck.runs.machine import Gpu, Machine, Request
-from gpucheck.tuning.background import in_background
 
 NAME = "scale-add"
 _ROUTES = {"cupy": "a CuPy RawKernel", "cubin": "a cubin", "ptx": "the shipped PTX"}

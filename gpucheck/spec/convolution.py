@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from gpucheck.background import in_parts
 from gpucheck.spec.dtypes import Array
 
-_GATHERED_AT_ONCE = 2**21
+_GATHERED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Convolution:
     def filter_shape(self) -> tuple[int, ...]:
         return (self.filters, self.channels, *self.window)
 
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.output_shape) * self.channels * self.taps
+
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
         axes = zip(self.image, self.padding, self.reach((1, 1)), self.stride, strict=True)
@@ -49,16 +54,21 @@ class Convolution:
 
 
 def correlate(problem: Convolution, x: Array, weight: Array) -> Array:
-    """In the precision of its inputs, as the filters times a few rows' windows at a time."""
+    """In the precision of its inputs."""
+    y = np.empty(problem.output_shape, x.dtype)
+    in_parts(lambda part: _correlate_into(y[part], problem, x[part], weight), problem.batch, problem.flops)
+    return y
+
+
+def _correlate_into(y: Array, problem: Convolution, x: Array, weight: Array) -> None:
+    """As the filters times a few rows' windows at a time."""
     _, filters, height, width = problem.output_shape
-    y = np.empty((problem.batch, filters, height * width), x.dtype)
     matrix = weight.reshape(filters, -1)
     rows = max(1, _GATHERED_AT_ONCE // (matrix.shape[1] * width))
-    for image, out in zip(x, y, strict=True):
+    for image, out in zip(x, y.reshape(len(x), filters, -1), strict=True):
         padded = np.pad(image, [(pad, pad) for pad in (0, *problem.padding)])
         windows = sliding_window_view(padded, (1, *problem.reach((1, 1))))[:, :, :, 0]
         windows = windows[:, :: problem.stride[0], :: problem.stride[1], :: problem.dilation[0], :: problem.dilation[1]]
         for top in range(0, height, rows):
             gathered = np.ascontiguousarray(windows[:, top : top + rows].transpose(0, 3, 4, 1, 2))
             np.matmul(matrix, gathered.reshape(matrix.shape[1], -1), out=out[:, top * width : (top + rows) * width])
-    return y.reshape(problem.output_shape)

@@ -16,8 +16,8 @@ from gpucheck.tuning.questions import Questions, needed_bytes
 from gpucheck.tuning.settings import Settings, Task
 from gpucheck.tuning.workshop import Workshop
 
-_MOST_AHEAD = 6
-_MEMORY_SHARE, _MOST_BYTES = 1 / 4, 8 * 2**30  # for the problems under way; a reference's temporaries come on top
+_MOST_AHEAD = 6  # of a user's problems, whose references may hold the GIL and so delay the first
+_MEMORY_SHARE, _MOST_BYTES = 1 / 4, 16 * 2**30  # for the problems under way; temporaries come on top
 
 
 @dataclass
@@ -46,6 +46,7 @@ def agenda(workshop: Workshop, tasks: Sequence[Task]) -> Iterator[Item]:
         Item(catalogues[task.kernel], Instance(task.kernel, task.problem, device, task.math), task.settings)
         for task in tasks
     )
+    _begin(waiting)
     for item in list(waiting)[1:]:
         with suppress(GpucheckError):
             _compile_ahead(workshop, item)
@@ -68,7 +69,7 @@ def _begin(waiting: Sequence[Item]) -> None:
     before: Item | None = None
     for place, item in enumerate(waiting):
         room -= needed_bytes(item.instance)
-        if place and (room < 0 or place > _MOST_AHEAD):
+        if place and (room < 0 or (place > _MOST_AHEAD and item.catalogue.origin == "user")):
             return
         with suppress(GpucheckError):
             item.questions(before.begun if before and before.subject == item.subject else None)

@@ -9,6 +9,7 @@ from functools import partial
 
 from gpucheck import words
 from gpucheck.allowance import usable_bytes
+from gpucheck.background import in_background
 from gpucheck.errors import bad_kernel
 from gpucheck.gpu.case import Case
 from gpucheck.gpu.program import digest
@@ -17,7 +18,6 @@ from gpucheck.spec.dtypes import Array
 from gpucheck.spec.instance import Instance
 from gpucheck.tuning import answers
 from gpucheck.tuning.answers import Answer
-from gpucheck.tuning.background import in_background
 
 MAIN, FRESH = "main", "fresh"
 _HOST_COPIES = 4  # of every array: two sets of inputs, each also widened to float64 or sent to the worker

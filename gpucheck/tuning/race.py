@@ -12,10 +12,11 @@ SCREEN_SAMPLES = 3
 _FEWEST_FINALISTS, _MOST_FINALISTS = 4, 12
 _CONTENDING = 1.10
 _RACE_MS = 400.0
-_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
+FIRST_ROUNDS, _MOST_ROUNDS = 7, 41
 _SAMPLE_MS = 0.4  # the least that a sample costs, however short the kernel
 _RESOLUTION = 0.002
 _AS_GOOD = 1.01
+_SETTLED = 0.005
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,21 @@ def finalists(times_ms: Mapping[K, float]) -> list[K]:
 
 def rounds(times_ms: Sequence[float]) -> int:
     one_round = sum(max(each, _SAMPLE_MS) for each in times_ms)
-    return max(_FEWEST_ROUNDS, min(int(_RACE_MS / one_round), _MOST_ROUNDS))
+    return max(FIRST_ROUNDS, min(int(_RACE_MS / one_round), _MOST_ROUNDS))
+
+
+def _noise_ms(a: Timing, b: Timing) -> float:
+    return 3 * math.hypot(a.error_ms, b.error_ms)
+
+
+def settled(timings: Sequence[Timing]) -> bool:
+    """Whether more samples could not show another to be faster than the best by enough to matter."""
+    best, *others = sorted(timings, key=lambda each: each.median_ms)
+    return all(each.median_ms - _noise_ms(each, best) >= (1 - _SETTLED) * best.median_ms for each in others)
 
 
 def tied(a: Timing, b: Timing) -> bool:
-    noise = 3 * math.hypot(a.error_ms, b.error_ms)
-    return abs(a.median_ms - b.median_ms) <= max(noise, _RESOLUTION * min(a.median_ms, b.median_ms))
+    return abs(a.median_ms - b.median_ms) <= max(_noise_ms(a, b), _RESOLUTION * min(a.median_ms, b.median_ms))
 
 
 def as_good(a: Timing, best: Timing) -> bool:

@@ -132,8 +132,7 @@ class Tuner:
             if unproven := next((each for each in field if not each.certified), None):
                 self._certify(unproven)
                 continue
-            rounds = race.rounds([each.ms or 0 for each in field])
-            if rejection := self._time(field, rounds):
+            if rejection := self._race(field):
                 self._reject(field[self._workshop.bench.culprit()], rejection)
             else:
                 self._field = sorted(field, key=lambda each: each.ms or 0)
@@ -142,6 +141,14 @@ class Tuner:
                     self._field.insert(0, self._field.pop(self._field.index(kernel)))  # it costs the host less
                 return self._entry(self._field[0])
         raise failure(str(self._instance), self._default, [each for each in self._attempts.values() if each.done])
+
+    def _race(self, field: list[Attempt]) -> Rejection | None:
+        """A short one, and a long one if that leaves doubt."""
+        rejection = self._time(field, race.FIRST_ROUNDS)
+        rounds = race.rounds([each.ms or 0 for each in field])
+        if rejection or rounds == race.FIRST_ROUNDS or race.settled([each.timing for each in field if each.timing]):
+            return rejection
+        return self._time(field, rounds)
 
     def _best(self, library: bool) -> Attempt | None:
         return next((each for each in self._field if (each in self._rivals) == library), None)

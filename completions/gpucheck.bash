@@ -46,7 +46,7 @@ _gpucheck() {
         *" tune --tier "*) words="baseline sm75 sm80 sm90" ;;
         *" tune --store "*) paths=-d ;;
         *" tune "*" -"*) words="--problem --math --no-library --inputs --budget --evals --exhaustive --seed --jobs --fresh --l2 --unchecked --kernel-timeout --compile-timeout --dry-run --arch --replay --t4 --csv --html --device --tier --store --strict --json --help" ;;
-        *" tune "*) words="scale_add knn sgemm conv2d" paths=-f ;;
+        *" tune "*) words="scale_add sgemm knn conv2d" paths=-f ;;
         *" compat --archs "*) words="" ;;
         *" compat --gpu "*) words="" ;;
         *" compat --driver-cuda "*) words="" ;;
@@ -58,7 +58,7 @@ _gpucheck() {
         *" show --header "*) paths=-f ;;
         *" show --store "*) paths=-d ;;
         *" show "*" -"*) words="--check --export --header --store --strict --json --help" ;;
-        *" show "*) words="scale_add knn sgemm conv2d" paths=-f ;;
+        *" show "*) words="scale_add sgemm knn conv2d" paths=-f ;;
         *" compare --expect "*) words="" ;;
         *" compare --max-age "*) words="" ;;
         *" compare "*" -"*) words="--expect --max-age --bad-hosts --strict --json --help" ;;

@@ -8,6 +8,7 @@ from operations import instance_of
 from support import PLATFORM
 
 from gpucheck import In, Kernel, Out, background
+from gpucheck.builtin.registry import BUILTIN
 from gpucheck.spec.kernel import description_of
 from gpucheck.tuning import agenda, answers
 from gpucheck.tuning.questions import FRESH, MAIN
@@ -74,3 +75,27 @@ def test_a_reference_that_is_shared_among_threads_gives_the_same_answer(monkeypa
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     monkeypatch.setattr(background, "_FLOPS_A_PART", 1)
     np.testing.assert_array_equal(answers.from_reference(instance, inputs)[0], whole[0])
+
+
+@pytest.mark.parametrize(("cores", "begun"), [(1, 7), (16, 33)])
+def test_built_in_references_run_ahead_only_as_far_as_the_cores_allow(monkeypatch, cores, begun):
+    started = []
+    monkeypatch.setattr(agenda, "usable_cores", lambda: cores)
+    monkeypatch.setattr(agenda, "Questions", lambda instance, *_, twin: started.append(instance) or instance)
+    tasks = [Task(BUILTIN["scale_add"], {"n": n}, None, Settings()) for n in range(1, 100)]
+    next(agenda.agenda(SimpleNamespace(platform=PLATFORM), tasks))
+    assert len(started) == begun
+
+
+@pytest.mark.parametrize(("line", "threads"), [("tune sgemm", "1"), ("tune Mine.PY:blur", "None"), ("probe", "None")])
+def test_a_users_reference_keeps_the_threads_of_openblas(fake, line, threads):
+    fake.environment.pop("OPENBLAS_NUM_THREADS", None)
+    code = f"""
+import os, sys
+from gpucheck import __main__
+from gpucheck.cli import app
+app.run = lambda *_: print(os.environ.get("OPENBLAS_NUM_THREADS"))
+sys.argv[1:] = {line.split()}
+__main__.main()
+"""
+    assert fake.python(code).out.strip() == threads

@@ -65,6 +65,14 @@ def test_a_skinny_product_is_split_further_on_a_larger_gpu():
     assert small == 1 < large
 
 
+def test_an_algorithm_that_is_far_behind_is_tried_with_one_tile_only():
+    listed = instance_of("sgemm", "tf32", sms=132, m=4096, n=4096, k=4096).listed.values()
+    tiles = {
+        name: {(c["BM"], c["BN"]) for c in list(listed)[1:] if c["ALGORITHM"] == name} for name in ("mma", "wgmma")
+    }
+    assert len(tiles["mma"]) == 1 < len(tiles["wgmma"])
+
+
 def test_cudnn_is_offered_only_what_the_policy_approves():
     layer = BUILTIN["conv2d"].problems()[0]
     assert [each.config for each in instance_of("conv2d", **layer).routines] == [

@@ -75,3 +75,8 @@ def test_no_worker_outlives_a_signal(fake, line, number):
     if number == signal.SIGTERM:
         assert process.returncode == 143
         assert "--junit" not in line or "SIGTERM" in (fake.folder / "out.xml").read_text()
+
+
+def test_large_arrays_reach_the_worker_with_every_standard_stream_closed(fake):
+    line = f"{fake.path} tune scale_add --problem n=1000000 --evals 1 <&- >&- 2>&-"
+    assert (fake.text("-c", line, program="sh").exit, len(fake.tune_files())) == (0, 1)

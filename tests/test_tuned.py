@@ -148,3 +148,19 @@ except gpucheck.GpucheckError as error: print(error.code, "nonsense" in str(erro
 eventually(lambda: not children_of(os.getpid()))
 """)
     assert ran.out == "no-correct-candidate True\n"
+
+
+@pytest.mark.parametrize("n", [1000, 2_000_000])
+def test_the_caller_survives_collecting_the_error_of_a_failed_upload(fake, n):
+    code = f"""
+import gc
+from gpucheck import GpucheckError
+from gpucheck.builtin.scale_add import scale_add
+try:
+    scale_add.tune({{"n": {n}}})
+except GpucheckError as error:
+    print(error.message)
+gc.collect()
+"""
+    ran = fake.python(code, FAKE_FAIL_cuMemcpyHtoD_v2=2)
+    assert ("memory" in ran.out.lower(), "BufferError" in ran.err) == (True, False)

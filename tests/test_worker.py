@@ -29,7 +29,7 @@ def test_an_array_larger_than_the_hatch_arrives_whole_with_or_without_shared_mem
     if not shared:
         monkeypatch.delattr(os, "memfd_create")
     worker, data, arrived = Worker(), np.arange(PIECE_BYTES * 5 // 4 + 1, dtype="i4").tobytes(), {}
-    for offset, piece in worker.hatch.pieces(memoryview(data)):
+    for offset, piece in worker.hatch.pieces(data):
         assert isinstance(piece, Piece) == shared
         arrived[offset] = worker.call(jobs.copy_of, piece, limit_s=30)
     worker.close()

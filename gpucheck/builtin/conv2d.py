@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpucheck.background import in_parts
 from gpucheck.builtin import conv2d_tilings
 from gpucheck.builtin import tiling as tilings
 from gpucheck.builtin.tiling import LARGEST_SIZE, SPLITS, Tiling
@@ -65,7 +66,9 @@ def _args(p: Any) -> list[object]:
 
 
 def _reference(x: Array, weight: Array, *rest: Any, p: Any) -> Array:
-    y = correlate(convolution(p), x, weight)
+    problem = convolution(p)
+    y = np.empty(problem.output_shape)
+    in_parts(lambda images: correlate(problem, x[images], weight, y[images]), p.batch, problem.flops)
     if p.bias:
         y += rest[0][:, None, None]
     if p.activation != "none":

@@ -127,11 +127,10 @@ class Bench:
 
     def _sent(self, worker: Worker, buffer: Any) -> Any:
         """A large one becomes a block on the device."""
-        if buffer is None or memoryview(buffer).nbytes < _LARGE_BYTES:
+        if buffer is None or (nbytes := memoryview(buffer).nbytes) < _LARGE_BYTES:
             return buffer
-        data = memoryview(buffer)
-        block = worker.call(Block, data.nbytes, limit_s=self._limit())
-        for offset, piece in worker.hatch.pieces(data):
+        block = worker.call(Block, nbytes, limit_s=self._limit())
+        for offset, piece in worker.hatch.pieces(buffer):
             worker.call(rig.upload, block.address + offset, piece, limit_s=self._limit())
         return block
 

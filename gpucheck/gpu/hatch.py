@@ -34,8 +34,11 @@ class Hatch:
         self.inherited: tuple[int, ...] = ()
         self._room: memoryview | None = None
         self._lock = threading.Lock()
-        with suppress(AttributeError, OSError):
-            self.inherited = (os.memfd_create("gpucheck-hatch"),)
+        with suppress(ImportError, AttributeError, OSError), open(os.memfd_create("gpucheck-hatch"), "rb") as file:
+            import fcntl
+
+            # Where a standard stream is closed, its number is free here, and would be taken in the worker.
+            self.inherited = (fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3),)
 
     def close(self) -> None:
         with self._lock:
@@ -43,7 +46,7 @@ class Hatch:
                 os.close(descriptor)
             self.inherited, self._room = (), None
 
-    def pieces(self, data: memoryview) -> Iterator[tuple[int, Piece | pickle.PickleBuffer]]:
+    def pieces(self, data: Any) -> Iterator[tuple[int, Piece | pickle.PickleBuffer]]:
         """Each with its offset in `data`. A piece lasts until the next is asked for."""
         # Imported late, since a probe's first workers start before anything heavy. NumPy's copies let go of the GIL.
         import numpy as np
@@ -55,16 +58,16 @@ class Hatch:
             if inherited and self._room is None:
                 os.ftruncate(inherited[0], _ROOM)
                 self._room = _map(inherited[0])
-        room = self._room
+        room, whole = self._room, np.frombuffer(data, np.uint8)
 
         def put(offset: int) -> Piece | pickle.PickleBuffer:
-            part, start = data[offset : offset + PIECE_BYTES], offset % _ROOM
+            part, start = whole[offset : offset + PIECE_BYTES], offset % _ROOM
             if room is None:
                 return pickle.PickleBuffer(part)
-            np.asarray(room)[start : start + part.nbytes] = np.asarray(part)
+            np.asarray(room)[start : start + part.nbytes] = part
             return Piece(inherited[0], start, part.nbytes)
 
-        offsets = range(0, data.nbytes, PIECE_BYTES)
+        offsets = range(0, whole.nbytes, PIECE_BYTES)
         copying = deque(in_background(partial(put, offset)) for offset in offsets[:_AT_ONCE])
         for offset in offsets:
             yield offset, copying.popleft().result()

@@ -110,6 +110,10 @@ class Worker:
                 start_new_session=True,
                 env=environment,
             )
+        except OSError:
+            os.close(self._lifeline)
+            self.hatch.close()
+            raise
         finally:
             os.close(lifeline)
         self.pid = self._process.pid

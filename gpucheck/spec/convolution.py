@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpucheck.background import in_parts
 from gpucheck.spec.dtypes import Array
 
 _GATHERED_AT_ONCE = 2**20
@@ -53,22 +52,17 @@ class Convolution:
         return tuple((count - 1) * step + (taps - 1) * gap + 1 for count, step, taps, gap in axes)
 
 
-def correlate(problem: Convolution, x: Array, weight: Array) -> Array:
-    """In the precision of its inputs."""
-    y = np.empty(problem.output_shape, x.dtype)
-    in_parts(lambda part: _correlate_into(y[part], problem, x[part], weight), problem.batch, problem.flops)
-    return y
-
-
-def _correlate_into(y: Array, problem: Convolution, x: Array, weight: Array) -> None:
-    """As the filters times a few rows' windows at a time."""
+def correlate(problem: Convolution, x: Array, weight: Array, out: Array | None = None) -> Array:
+    """In the precision of its inputs, as the filters times a few rows' windows at a time. `x` may be a few images."""
+    y = np.empty((len(x), *problem.output_shape[1:]), x.dtype) if out is None else out
     _, filters, height, width = problem.output_shape
     matrix = weight.reshape(filters, -1)
     rows = max(1, _GATHERED_AT_ONCE // (matrix.shape[1] * width))
-    for image, out in zip(x, y.reshape(len(x), filters, -1), strict=True):
+    for image, sums in zip(x, y.reshape(len(x), filters, -1), strict=True):
         padded = np.pad(image, [(pad, pad) for pad in (0, *problem.padding)])
         windows = sliding_window_view(padded, (1, *problem.reach((1, 1))))[:, :, :, 0]
         windows = windows[:, :: problem.stride[0], :: problem.stride[1], :: problem.dilation[0], :: problem.dilation[1]]
         for top in range(0, height, rows):
             gathered = np.ascontiguousarray(windows[:, top : top + rows].transpose(0, 3, 4, 1, 2))
-            np.matmul(matrix, gathered.reshape(matrix.shape[1], -1), out=out[:, top * width : (top + rows) * width])
+            np.matmul(matrix, gathered.reshape(matrix.shape[1], -1), out=sums[:, top * width : (top + rows) * width])
+    return y

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpucheck.allowance import usable_bytes
+from gpucheck.allowance import usable_bytes, usable_cores
 from gpucheck.errors import GpucheckError
 from gpucheck.spec.instance import Instance
 from gpucheck.tuning import tensors
@@ -16,7 +16,7 @@ from gpucheck.tuning.questions import Questions, needed_bytes
 from gpucheck.tuning.settings import Settings, Task
 from gpucheck.tuning.workshop import Workshop
 
-_MOST_AHEAD = 6  # of a user's problems, whose references may hold the GIL and so delay the first
+_MOST_AHEAD = 6  # a user's references may hold the GIL, and delay the first; of built-in ones, two a core may start
 _MEMORY_SHARE, _MOST_BYTES = 1 / 4, 16 * 2**30  # for the problems under way; temporaries come on top
 
 
@@ -66,10 +66,11 @@ def _compile_ahead(workshop: Workshop, item: Item) -> None:
 
 def _begin(waiting: Sequence[Item]) -> None:
     room = min(_MEMORY_SHARE * usable_bytes(), _MOST_BYTES)
+    most = {"user": _MOST_AHEAD, "builtin": max(_MOST_AHEAD, 2 * usable_cores())}
     before: Item | None = None
     for place, item in enumerate(waiting):
         room -= needed_bytes(item.instance)
-        if place and (room < 0 or (place > _MOST_AHEAD and item.catalogue.origin == "user")):
+        if place and (room < 0 or place > most[item.catalogue.origin]):
             return
         with suppress(GpucheckError):
             item.questions(before.begun if before and before.subject == item.subject else None)

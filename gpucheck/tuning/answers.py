@@ -74,8 +74,10 @@ def varied(instance: Instance, given: Mapping[int, Array], seed: int) -> Arrays:
     return changed
 
 
-def raw(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+def raw(array: Array) -> pickle.PickleBuffer:
+    """Not by way of a memoryview: collecting a cycle that holds an export of one crashes Python."""
+    as_bytes: Any = array.reshape(-1).view(np.uint8)
+    return pickle.PickleBuffer(as_bytes)
 
 
 def _fill(argument: Buffer, rng: np.random.Generator) -> Array:
@@ -182,7 +184,7 @@ def to_case(instance: Instance, answer: Answer) -> Case:
             continue
         # A kernel's own comparison runs in the caller.
         arrays = answer.inputs.get(position), None if instance.kernel.compare else answer.expected.get(position)
-        data, expected = (None if array is None else pickle.PickleBuffer(raw(array)) for array in arrays)
+        data, expected = (None if array is None else raw(array) for array in arrays)
         layout = argument.dtype.name, argument.shape, argument.dtype.storage.itemsize, argument.nbytes
         items.append(
             Slot(argument.name, argument.role, *layout, data, expected, limits.get(position, 0.0), answer.exact)

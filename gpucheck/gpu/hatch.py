@@ -58,7 +58,8 @@ class Hatch:
             if inherited and self._room is None:
                 os.ftruncate(inherited[0], _ROOM)
                 self._room = _map(inherited[0])
-        room, whole = self._room, np.frombuffer(data, np.uint8)
+        room = self._room
+        whole: Any = np.frombuffer(data, np.uint8)
 
         def put(offset: int) -> Piece | pickle.PickleBuffer:
             part, start = whole[offset : offset + PIECE_BYTES], offset % _ROOM

@@ -26,8 +26,9 @@ def test_what_a_job_prints_does_not_disturb_its_answer(worker):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_an_array_larger_than_the_hatch_arrives_whole_with_or_without_shared_memory(monkeypatch, shared):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     if not shared:
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr("ctypes.CDLL", lambda name: object())
     worker, data, arrived = Worker(), np.arange(PIECE_BYTES * 5 // 4 + 1, dtype="i4").tobytes(), {}
     for offset, piece in worker.hatch.pieces(data):
         assert isinstance(piece, Piece) == shared

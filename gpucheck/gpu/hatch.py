@@ -1,5 +1,6 @@
 """Memory that a worker shares with its parent. Large arrays pass through it several times faster than by a pipe."""
 
+import ctypes
 import mmap
 import os
 import pickle
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 PIECE_BYTES = 16 * 2**20
 _AT_ONCE = 4  # pieces; one core's copying is slower than the driver's
 _ROOM = _AT_ONCE * PIECE_BYTES
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class Piece(NamedTuple):
@@ -27,6 +29,14 @@ def _map(descriptor: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, _ROOM))
 
 
+def _memory_file() -> int:
+    """A descriptor, or -1. The C library is asked, since conda builds Python without `os.memfd_create`."""
+    try:
+        return int(ctypes.CDLL(None).memfd_create(b"gpucheck-hatch", _CLOSE_ON_EXEC))
+    except (AttributeError, OSError, TypeError):  # not Linux, or an old one
+        return -1
+
+
 class Hatch:
     """The parent's side. It takes no memory until it is used; where the system has none, the pipe does its work."""
 
@@ -34,11 +44,12 @@ class Hatch:
         self.inherited: tuple[int, ...] = ()
         self._room: memoryview | None = None
         self._lock = threading.Lock()
-        with suppress(ImportError, AttributeError, OSError), open(os.memfd_create("gpucheck-hatch"), "rb") as file:
+        if (descriptor := _memory_file()) >= 0:
             import fcntl
 
             # Where a standard stream is closed, its number is free here, and would be taken in the worker.
-            self.inherited = (fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3),)
+            with suppress(OSError), open(descriptor, "rb") as file:
+                self.inherited = (fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3),)
 
     def close(self) -> None:
         with self._lock:

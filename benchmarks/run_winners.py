@@ -4,7 +4,7 @@ export GPUCHECK_STORE=DIR  # from `gpucheck tune --no-library`, so that every pr
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each array is an allocation of its own
 check="compute-sanitizer --error-exitcode 1 --report-api-errors no"  # a kernel's parameters are counted by an error
 $check --tool memcheck python run_winners.py
-$check --tool racecheck python run_winners.py --small  # it would take a minute for each large problem
+$check --tool racecheck python run_winners.py --small  # races lie within a block, and whole problems take minutes
 ncu --set full --kernel-name regex:conv2d python run_winners.py conv2d
 """
 
@@ -23,7 +23,12 @@ from gpucheck.spec.args import Buffer
 from gpucheck.spec.instance import Instance
 from gpucheck.tuning.catalogue import Catalogue
 
-SMALL = {"sgemm": {"m": 600, "n": 512, "k": 1024}, "conv2d": {"batch": 1}, "knn": {"h": 8}, "scale_add": {"n": 2**18}}
+SMALL = {
+    "sgemm": {"m": 260, "n": 260, "k": 1024},
+    "conv2d": {"batch": 1, "h": 10, "w": 70},
+    "knn": {"h": 2},
+    "scale_add": {"n": 2**18},
+}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("ops", nargs="*")

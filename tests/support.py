@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from gpucheck.checks.context import Context
 from gpucheck.compat import tiers
 from gpucheck.facts.model import DriverRelease
 from gpucheck.gpu.program import CompilerFacts
@@ -73,3 +74,13 @@ def eventually(condition, patience_s=15):
             pytest.fail("it never happened")
         time.sleep(0.02)
     return value
+
+
+class _WithoutNvml(Context):
+    def still_alone(self):
+        return self.judge_speed
+
+
+def context_of(facts, found, judge_speed):
+    """Enough for a check to judge staged results, and to add its findings to `found`."""
+    return _WithoutNvml(facts, None, None, 7, False, judge_speed, None, (), None, None, None, None, found.append)

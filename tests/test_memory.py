@@ -5,9 +5,9 @@ import sys
 from dataclasses import replace
 
 import pytest
+from support import context_of
 
 from gpucheck.checks import memory
-from gpucheck.checks.context import Context
 from gpucheck.checks.memory import GIB, MIB
 from gpucheck.facts.model import DeviceFacts
 from gpucheck.gpu import driver, memory_room
@@ -26,7 +26,7 @@ def plan(room=IDLE, neighbours=False, limit=None):
 
 def judged(planned, seen=None, facts=HBM, share=0.95, judge_speed=True):
     found = []
-    context = Context(facts, None, None, 7, False, judge_speed, None, (), None, None, None, None, found.append)
+    context = context_of(facts, found, judge_speed)
     seconds = TRAFFIC * planned.nbytes / (share * facts.theoretical_bandwidth_gb_s * 1e9)
     check = memory.judge(context, planned, seen or Observed(planned.nbytes, seconds))
     assert len(check.summary or "") < 55

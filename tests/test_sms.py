@@ -172,7 +172,7 @@ def gpu_that(change=lambda record, launch: record, judge_speed=True):
     return findings, SimpleNamespace(
         index=0,
         seed=1,
-        judge_speed=judge_speed,
+        still_alone=lambda: judge_speed,
         call=call,
         build=lambda source: Binary(b""),
         target=SimpleNamespace(arch="sm_80"),

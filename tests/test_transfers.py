@@ -4,9 +4,9 @@ import ctypes
 from dataclasses import replace
 
 import pytest
+from support import context_of
 
 from gpucheck.checks import transfers
-from gpucheck.checks.context import Context
 from gpucheck.facts.model import DeviceFacts, Link
 from gpucheck.gpu import driver, memory, memory_passes
 from gpucheck.gpu import transfers as jobs
@@ -17,7 +17,7 @@ FULL = Link(5, 16, 5, 16, 16)
 
 def context(found, name="H200", judge_speed=True):
     facts = DeviceFacts(0, name=name)
-    return Context(facts, None, None, 7, False, judge_speed, None, (), None, None, None, None, found.append)
+    return context_of(facts, found, judge_speed)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -94,6 +95,14 @@ def test_a_winner_that_has_become_slower_is_a_warning_unless_the_gpu_is_shared(f
     assert fake("verify", "twice.py", FAKE_SLOWDOWN=2).codes == ["winner-slower"]
     assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_PROCESSES=1).codes == []
     assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_UTILISATION=50).codes == []
+    assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_PROCESSES_LATER=1).codes == ["winner-slower"]  # its own
+    assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_PROCESSES_LATER=2).codes == []
+
+
+@pytest.mark.parametrize(("processes", "judged"), [(1, True), (2, False)])
+def test_a_speed_is_not_judged_once_a_neighbour_has_arrived(fake, processes, judged):
+    ran = fake("verify", "--only", "transfers,peer-copies", FAKE_GPU_COUNT=2, FAKE_PROCESSES_LATER=processes)
+    assert [check["metrics"]["judged"] for check in ran.checks().values()] == [judged] * 2
 
 
 def gpu(uuid, speed, name="H200", **more):
@@ -165,6 +174,27 @@ def test_a_burn_in_reports_what_it_did_when_it_is_interrupted(command):
     burn_in, counters = json.loads(process.communicate(timeout=30)[0])["devices"][0]["checks"]
     assert (process.returncode, burn_in["status"], counters["status"]) == (130, "not_run", "pass")
     assert (burn_in["metrics"]["errors"], burn_in["metrics"]["phases"]["tensor"]) == (0, 1)
+
+
+@pytest.mark.gpu
+def test_a_neighbour_that_arrives_during_the_run_raises_no_alarm(command):
+    command("tune", "scale_add", "--problem", f"n={2**24}", "--evals", 1)
+    (path,) = command.tune_files()
+    document = json.loads(path.read_text())
+    document["entries"][0]["median_ms"] /= 10
+    path.write_text(json.dumps(document))
+    time.sleep(1.5)  # until NVML's utilisation has forgotten that run
+    assert command("verify", "--only", "tune-files").codes == ["winner-slower"]
+    code = "from cuda.bindings.driver import *; cuInit(0); input(); cuDevicePrimaryCtxRetain(0); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, text=True) as neighbour:
+        process = command.start("verify", "--only", "tune-files", "--duration", "3s", "--memory", "1GiB", "--json")
+        assert " W, " in process.stderr.readline()
+        print(file=neighbour.stdin, flush=True)
+        report = json.loads(process.communicate(timeout=60)[0])
+        print(file=neighbour.stdin, flush=True)
+    assert report["status"] == "pass", report["findings"]
+    burn_in, tune_files = report["devices"][0]["checks"]
+    assert (burn_in["metrics"]["judged"], tune_files["metrics"]["winners_passed"]) == (False, 1)
 
 
 @pytest.mark.gpu

@@ -42,6 +42,7 @@ class BurnIn:
         self._began = time.monotonic()
         self._findings: dict[str, Finding] = {}
         self._errors = 0
+        self._alone = True  # as every phase ended
         self._phase = ""
         self._phases: Counter[str] = Counter()
         self._tensor_rates: list[float] = []
@@ -61,6 +62,7 @@ class BurnIn:
                 self._phase = name
                 phases[name](replace(self._context, seed=self._context.seed + turn), time.monotonic() + length_s)
                 self._phases[name] += 1
+                self._alone = self._alone and self._outer.still_alone()
                 # The first fault settles it, and more of them would only bury the report.
                 if self._trouble() or (turn >= len(phases) and self._elapsed_s() >= self._duration_s):
                     break
@@ -135,7 +137,7 @@ class BurnIn:
             "peak_power_w": extreme(max, "power_w"),
             "power_limit_w": extreme(max, "power_limit_w"),
             "lowest_clock_mhz": extreme(min, "sm_clock_mhz"),
-            "judged": self._outer.judge_speed,
+            "judged": self._alone,
         }
 
     def _watch(self, over: threading.Event) -> None:

@@ -1,16 +1,19 @@
 """What a check is given, and what an injected fault came to."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from gpucheck.compat.tiers import Target
 from gpucheck.facts.model import DeviceFacts
+from gpucheck.facts.nvml import read_activity
 from gpucheck.gpu.compiler import Compiler
 from gpucheck.gpu.deadline import Deadline
 from gpucheck.gpu.program import Binary, Program
 from gpucheck.gpu.sources import shipped_source
-from gpucheck.gpu.worker import Worker
+from gpucheck.gpu.worker import Worker, WorkerClosed, WorkerLost
 from gpucheck.launch import DeviceProfile
 from gpucheck.report.model import Finding, finding
 
@@ -26,7 +29,7 @@ class Context:
     target: Target
     seed: int
     neighbours: bool  # another process had a compute context here when the run began
-    judge_speed: bool  # False when the GPU may be shared: speed is then only reported
+    judge_speed: bool  # False when the GPU may have been shared as the run began; checks ask `still_alone`
     memory_limit_bytes: int | None  # --memory
     peers: tuple[int, ...]  # the indices of the run's other GPUs
     worker: Worker
@@ -55,6 +58,15 @@ class Context:
         if self.nvml_worker is None or self.nvml_worker.closed or self.facts.nvml is None:
             return None
         return self.nvml_worker.call(job, self.facts.nvml.uuid, *args, limit_s=self.deadline.within(10))
+
+    def still_alone(self) -> bool:
+        """Whether a speed that was just measured may be judged. A neighbour can arrive at any time."""
+        if self.judge_speed:
+            # With time of its own: a call past the run's deadline would end the worker that reads the counters.
+            with suppress(WorkerLost, WorkerClosed):
+                activity = replace(self, deadline=Deadline()).ask_nvml(read_activity, os.getpid())
+                return activity is not None and activity.known and activity.processes <= 1  # `worker` is one
+        return False
 
     def report(self, code: str, message: str, fix: str, **evidence: Any) -> None:
         self.add(finding(code, message, fix, device=self.facts.uuid, **evidence))

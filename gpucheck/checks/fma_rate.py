@@ -57,11 +57,12 @@ def run(context: Context) -> Check:
 
 def judge(context: Context, measured: Rate, coverage: dict[str, int]) -> Check:
     figures = {"fma_tflop_s": round(measured.tflop_s, 2), "clock_mhz": round(measured.clock_mhz)}
-    metrics = {**coverage, **figures, "share_of_peak": round(measured.share_of_peak, 3), "judged": context.judge_speed}
+    alone = context.still_alone()
+    metrics = {**coverage, **figures, "share_of_peak": round(measured.share_of_peak, 3), "judged": alone}
     summary = f"{measured.tflop_s:.1f} TFLOP/s, {measured.share_of_peak:.0%} of peak at {measured.clock_mhz:,.0f} MHz"
     fix = "Run again with the GPU idle and cool. If it repeats, report it to the vendor."
     slow = measured.share_of_peak < _LEAST_SHARE
-    if not context.judge_speed:
+    if not alone:
         return Check(
             name=NAME,
             status="pass",

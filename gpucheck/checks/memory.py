@@ -110,7 +110,7 @@ def judge(context: Context, planned: Plan, seen: Observed) -> Check:
             free_bytes=free,
         )
     status: CheckStatus = "pass"
-    floor = _least_share(context.facts, tested) if context.judge_speed and not planned.shared else 0.0
+    floor = _least_share(context.facts, tested) if not planned.shared and context.still_alone() else 0.0
     if theory and speed < floor * theory:
         status = "warn"
         context.report(

@@ -81,7 +81,7 @@ def downgraded(context: Context, seen: Copied, link: Link) -> bool:
 
 def slow(context: Context, seen: Copied, link: Link) -> bool:
     """A link of under eight lanes often ends in something slower still: a chipset, or Thunderbolt."""
-    if not context.judge_speed or is_laptop(context.facts) or link.width < 8 or not _carried(seen, link):
+    if is_laptop(context.facts) or link.width < 8 or not _carried(seen, link) or not context.still_alone():
         return False
     return min(seen.to_device_gb_s, seen.to_host_gb_s) < (SLOW_VIRTUAL if link.virtual else SLOW) * _rate(link)
 

@@ -150,7 +150,8 @@ class Audit:
             samples = self.workshop.bench.time(FRESH, [winner], 5, entry.l2 == "cold", 2 * limit_s)
         if isinstance(samples, Rejection):
             return samples
-        if (now := Timing.of(samples[0]).median_ms) > _SLOWER * entry.median_ms + _SLACK_MS:
+        now = Timing.of(samples[0]).median_ms
+        if now > _SLOWER * entry.median_ms + _SLACK_MS and self.context.still_alone():
             message = (
                 f"The winner of {entry.title} takes {words.duration(now)}, and took {words.duration(entry.median_ms)}."
             )

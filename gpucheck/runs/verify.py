@@ -180,7 +180,7 @@ class _Run:
         context = self._state(gpu).context
         outcome = check(context)
         if speeds(Device(index=0, checks=[outcome])):
-            outcome.metrics["judged"] = context.judge_speed
+            outcome.metrics["judged"] = outcome.metrics.get("judged", True) and context.still_alone()
         return outcome
 
     def _scale_add(self, gpu: Gpu) -> Check:
@@ -195,7 +195,8 @@ class _Run:
         ready = [each for each in others if each.reached[transfers.PEERS].wait(patience.left_s()) and not each.lost]
         if others and not ready:
             return Check(name=transfers.PEERS, status="not_run", reason="no other GPU got this far")
-        return transfers.run_peers(replace(self._state(gpu).context, peers=tuple(each.facts.index for each in ready)))
+        peers = tuple(each.facts.index for each in ready)
+        return self._with_context(lambda context: transfers.run_peers(replace(context, peers=peers)), gpu)
 
     def _burn_in(self, gpu: Gpu) -> Check:
         state, show = self._state(gpu), partial(self.board.show, f"GPU {gpu.facts.index}")

@@ -20,7 +20,9 @@ API int nvmlDeviceGetHandleByUUID(const char *uuid, long *h) { *h = (strtol(uuid
 API int nvmlDeviceGetUtilizationRates(long h, unsigned rates[2]) { rates[0] = env_int("FAKE_UTILISATION", 0); return 0; }
 API int nvmlDeviceGetCurrentClocksThrottleReasons(long h, unsigned long long *r) { *r = env_int("FAKE_CLOCK_REASONS", 0); return 0; }
 API int nvmlDeviceGetComputeRunningProcesses_v3(long h, unsigned *n, void *processes) {
-    *n = env_int("FAKE_PROCESSES", 0);
+    static int listings[64];
+    *n = env_int(listings[h % 64] && getenv("FAKE_PROCESSES_LATER") ? "FAKE_PROCESSES_LATER" : "FAKE_PROCESSES", 0);
+    listings[h % 64] += processes != NULL;
     return processes ? 0 : 7; /* "insufficient size" tells the caller how many there are */
 }
 API int nvmlDeviceGetName(long h, char *b, unsigned n) { snprintf(b, n, "%s", gpu_name(h - 1)); return 0; }

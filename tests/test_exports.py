@@ -79,4 +79,4 @@ int main(void) {
 }""")
     subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "main.c"], cwd=command.folder, check=True)
     printed = subprocess.run([command.folder / "a.out"], capture_output=True, check=True).stdout.decode()
-    assert printed == f"{ODD}\n#error|2 {entry['choice']['config']['BM']} {entry['launches'][0]['grid'][0]} 8 3"
+    assert printed == f"{ODD}\n#error|10 {entry['choice']['config']['BM']} {entry['launches'][0]['grid'][0]} 8 3"

@@ -23,10 +23,13 @@ SAMPLES = ROOT / "examples/reports"
 
 
 def test_the_samples_are_diagnosed_without_a_gpu_and_say_where_they_came_from(command):
-    for name, status, codes in (("healthy", 0, []), ("broken", 1, ["gpu-newer-than-build"])):
+    for name, status, code, label in (
+        ("healthy", 0, "cpu-only-build", "Recorded"),
+        ("broken", 1, "gpu-newer-than-build", "Staged"),
+    ):
         ran = command("probe", "--from", SAMPLES / f"{name}.json")
-        assert (ran.exit, ran.codes) == (status, codes)
-        assert "Staged" in command.text("probe", "--from", SAMPLES / f"{name}.json").out
+        assert (ran.exit, ran.codes) == (status, [code])
+        assert label in command.text("probe", "--from", SAMPLES / f"{name}.json").out
 
 
 def test_a_saved_report_is_judged_by_its_facts_and_not_by_its_findings(command):

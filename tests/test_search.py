@@ -174,6 +174,16 @@ def test_a_proposal_in_flight_lowers_the_doubt_about_it_and_moves_no_mean():
     assert doubt_after[6] < 0.1 < 0.9 < doubt[6]
 
 
+def test_the_opening_does_not_depend_on_what_lies_behind_an_empty_array(monkeypatch):
+    expected, einsum = play(Search(everything(TILES), 0), tile_ms, 12, 3), np.einsum
+
+    def over_old_nans(subscripts, a, b):
+        return einsum(subscripts, a, b if b.size else np.ndarray(0, b.dtype, np.full(1, np.nan, b.dtype), 0, (0,)))
+
+    monkeypatch.setattr(np, "einsum", over_old_nans)
+    assert play(Search(everything(TILES), 0), tile_ms, 12, 3) == expected
+
+
 @pytest.mark.parametrize(("count", "width"), [(1, 1), (49, 40), (191, 40), (191, 700)])
 def test_the_model_is_exact_though_it_works_in_pieces_too_small_for_threads(monkeypatch, count, width):
     dice = np.random.default_rng(0)

@@ -52,12 +52,14 @@ class Surrogate:
         whiten = _inverse_cholesky(similar + _NOISE * np.eye(len(tried))).astype(np.float32)
         near = _similarity((candidates - centre) * stretch, tried)
         whitened = _product(near, whiten.T)
+        doubt = np.sqrt(np.maximum(1 - np.einsum("ij,ij->i", whitened, whitened), 0), dtype=float)
+        if not told:  # NumPy's einsum reads past an empty operand, and may return NaN
+            return np.zeros(len(candidates)), doubt
         whitened_merit = np.einsum("ij,j->i", whiten[:told, :told], merit).astype(np.float32)
         mean = np.einsum("ij,j->i", whitened[:, :told], whitened_merit)
-        variance = 1 - np.einsum("ij,ij->i", whitened, whitened)
         if merit.any():
             self._learn(tried[:told], merit, similar[:told, :told], whiten[:told, :told])
-        return mean.astype(float), np.sqrt(np.maximum(variance, 0), dtype=float)
+        return mean.astype(float), doubt
 
     def _learn(self, points: Points, merit: Floats, similar: Points, whiten: Points) -> None:
         """One step up the posterior of the relevances, which so keep pace with the results at a fixed cost."""

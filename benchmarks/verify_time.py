@@ -52,6 +52,7 @@ import cupy  # noqa: E402 (only now, so that this process is no neighbour of tho
 SIZE = 2**28
 host, device = cupy.cuda.alloc_pinned_memory(SIZE), cupy.cuda.alloc(SIZE)
 copies = [lambda: device.copy_from_host_async(host.ptr, SIZE), lambda: device.copy_to_host_async(host.ptr, SIZE)]
-for metric, ms in zip(("to_device_gb_s", "to_host_gb_s"), interleaved_ms(copies, 5, 4), strict=True):
+for metric, copy in zip(("to_device_gb_s", "to_host_gb_s"), copies, strict=True):
+    ms = statistics.median(min(interleaved_ms([copy] * 6, 1, 1)) for _ in range(9))  # the best of six, as in `verify`
     ours, plain = statistics.median(span("transfers", metric)), SIZE / ms / 1e6
     print(f"{metric}: {ours:.1f}, {ours / plain:.3f} of a plain pinned copy's {plain:.1f} (target: 0.98)")

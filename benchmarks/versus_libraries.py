@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import tune
+from common import GPUCHECK, timed, tune
 
 from gpucheck import ops, words
 
@@ -115,6 +115,8 @@ def main():
         (folder / "report.json").write_text(json.dumps(report))
         print(f"{report['devices'][0]['name']}; {len(os.sched_getaffinity(0))} cores")
         print(f"a bare tune: {cold_s:.1f} s cold (target: 90), {warm_s:.1f} s with cubins cached (target: 20)")
+        verify_s, output = timed([*GPUCHECK, "verify", "--json"], GPUCHECK_STORE=folder / "store")
+        print(f"verify, with those winners to check: {verify_s:.1f} s; findings: {json.loads(output)['findings']}")
         tune("--no-library", store=folder / "kernels", cache=cache)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 0
         compare(report["results"], [folder / "store", folder / "kernels"])

@@ -1,11 +1,12 @@
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from gpucheck.checks.context import Context
 from gpucheck.compat import tiers
-from gpucheck.facts.model import DriverRelease
+from gpucheck.facts.model import Activity, DriverRelease
 from gpucheck.gpu.program import CompilerFacts
 from gpucheck.launch import DeviceProfile
 from gpucheck.spec.instance import Instance
@@ -76,11 +77,7 @@ def eventually(condition, patience_s=15):
     return value
 
 
-class _WithoutNvml(Context):
-    def still_alone(self):
-        return self.judge_speed
-
-
 def context_of(facts, found, judge_speed):
     """Enough for a check to judge staged results, and to add its findings to `found`."""
-    return _WithoutNvml(facts, None, None, 7, False, judge_speed, None, (), None, None, None, None, found.append)
+    alone = partial(Activity, processes=1, known=True)
+    return Context(facts, None, None, 7, False, judge_speed, alone, None, (), None, None, None, None, found.append)

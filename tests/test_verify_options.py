@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -52,6 +53,22 @@ def test_a_baseline_may_come_through_a_pipe(fake):
     earlier = json.dumps({"devices": [gpu("a", 100).model_dump()]})
     threading.Thread(target=pipe.write_text, args=(earlier,), daemon=True).start()
     assert fake("verify", "--only", "scale-add", "--baseline", pipe).codes == ["baseline-unused"]
+
+
+@pytest.mark.parametrize(("was", "severities", "status"), [(52, [], 0), (72, ["info"], 0), (99, ["warning"], 1)])
+def test_a_slower_copy_is_a_note_until_it_has_nearly_halved(fake, was, severities, status):
+    earlier = fake("verify", "--only", "transfers").report
+    metrics = earlier["devices"][0]["checks"][0]["metrics"]
+    metrics["to_device_gb_s"] *= was / 50
+    (fake.folder / "earlier.json").write_text(json.dumps(earlier))
+    ran = fake("verify", "--only", "transfers", "--baseline", "earlier.json", "--strict")
+    assert ([each["severity"] for each in ran.report["findings"]], ran.exit) == (severities, status)
+
+
+def test_a_long_check_of_winners_says_how_far_it_is(fake):
+    fake("tune", "twice.py", "--problem", "n=1000", "--problem", "n=2000")
+    fake.edit("twice.py", "lambda x: 2 * x", "lambda x: __import__('time').sleep(3) or 2 * x")
+    assert re.match("GPU 0  checking the stored winners of twice: [12] of 2\n", fake("verify", "twice.py").err)
 
 
 def test_the_seed_is_fresh_unless_given(fake):

@@ -1,23 +1,21 @@
 """What a check is given, and what an injected fault came to."""
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gpucheck.compat.tiers import Target
-from gpucheck.facts.model import DeviceFacts
-from gpucheck.facts.nvml import read_activity
+from gpucheck.facts.model import Activity, DeviceFacts
 from gpucheck.gpu.compiler import Compiler
 from gpucheck.gpu.deadline import Deadline
 from gpucheck.gpu.program import Binary, Program
 from gpucheck.gpu.sources import shipped_source
-from gpucheck.gpu.worker import Worker, WorkerClosed, WorkerLost
+from gpucheck.gpu.worker import Worker
 from gpucheck.launch import DeviceProfile
 from gpucheck.report.model import Finding, finding
 
 T = TypeVar("T")
+NVML_LIMIT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Context:
     seed: int
     neighbours: bool  # another process had a compute context here when the run began
     judge_speed: bool  # False when the GPU may have been shared as the run began; checks ask `still_alone`
+    activity: Callable[[], Activity]  # just now
     memory_limit_bytes: int | None  # --memory
     peers: tuple[int, ...]  # the indices of the run's other GPUs
     worker: Worker
@@ -57,16 +56,11 @@ class Context:
         """`job(uuid, *args)` in the NVML worker, which may run while `worker` is busy; None without NVML."""
         if self.nvml_worker is None or self.nvml_worker.closed or self.facts.nvml is None:
             return None
-        return self.nvml_worker.call(job, self.facts.nvml.uuid, *args, limit_s=self.deadline.within(10))
+        return self.nvml_worker.call(job, self.facts.nvml.uuid, *args, limit_s=self.deadline.within(NVML_LIMIT_S))
 
     def still_alone(self) -> bool:
         """Whether a speed that was just measured may be judged. A neighbour can arrive at any time."""
-        if self.judge_speed:
-            # With time of its own: a call past the run's deadline would end the worker that reads the counters.
-            with suppress(WorkerLost, WorkerClosed):
-                activity = replace(self, deadline=Deadline()).ask_nvml(read_activity, os.getpid())
-                return activity is not None and activity.known and activity.processes <= 1  # `worker` is one
-        return False
+        return self.judge_speed and (now := self.activity()).known and now.processes <= 1  # `worker` is one
 
     def report(self, code: str, message: str, fix: str, **evidence: Any) -> None:
         self.add(finding(code, message, fix, device=self.facts.uuid, **evidence))

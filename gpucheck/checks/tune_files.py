@@ -1,5 +1,6 @@
 """This GPU's tune files must be whole and current, and their winners must still give the reference's answer."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,7 @@ from gpucheck.tuning.workshop import Workshop
 
 NAME = "tune-files"
 _SLOWER, _SLACK_MS = 1.25, 0.002
+_QUIET_S = 3.0  # before progress is shown
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Audit:
     store: Store
     library_version: Callable[[Library], str | None]
     options: Sequence[str]  # what `tune` needs in order to write where this run reads
+    show: Callable[[str], None]
+    began: float = field(default_factory=time.monotonic)
     counts: dict[str, int] = field(default_factory=lambda: {"files": 0, "winners_passed": 0, "winners_not_run": 0})
     severities: set[str] = field(default_factory=set)
 
@@ -112,7 +116,9 @@ class Audit:
     def _described(self, kernel: Description, argument: str) -> None:
         catalogue = Catalogue(kernel, self.workshop.platform.usable)
         for match in self._find(catalogue, argument):
-            for entry in match.file.entries:
+            for place, entry in enumerate(match.file.entries, 1):
+                if time.monotonic() - self.began > _QUIET_S:
+                    self.show(f"checking the stored winners of {kernel.name}: {place} of {len(match.file.entries)}")
                 fix = self._renew(argument, [entry], *alone(kernel.library, match.file.key))
                 note = partial(finding, fix=fix, device=self.context.facts.uuid, file=str(match.path))
                 if reason := match.outdated.get(entry.identity):

@@ -3,10 +3,13 @@
 import statistics
 from collections.abc import Sequence
 
-from gpucheck.report.model import Device, Finding, finding
+from gpucheck.report.model import Device, Finding, finding, softened
 
 DROP = 0.05
 MEMORY = "memory bandwidth_gb_s"
+# Copies share switches and the host's memory with other jobs: a healthy H200's ranged from 38 to 55 GB/s in one minute.
+_COPIES = ("transfers to_device_gb_s", "transfers to_host_gb_s", "peer-copies to_peer_gb_s")
+_COPY_DROP = 0.45  # as when a link loses half of its lanes, or a generation
 
 
 def speeds(device: Device) -> dict[str, float]:
@@ -25,7 +28,11 @@ def fell(where: str, uuid: str | None, figure: str, was: float, now: float) -> F
         return None
     message = f"On {where}, {figure} fell by {1 - now / was:.0%}, from {was:g} to {now:g}."
     fix = "Run again with the GPU idle; if it repeats, compare its clocks, power limit, cooling and driver."
-    return finding("speed-dropped", message, fix, device=uuid, figure=figure, was=was, now=now)
+    found = finding("speed-dropped", message, fix, device=uuid, figure=figure, was=was, now=now)
+    if figure in _COPIES and now > (1 - _COPY_DROP) * was:
+        found.message += " Other work on the host can do that."
+        return softened(found, "info")
+    return found
 
 
 def drops(device: Device, earlier: Sequence[Device]) -> list[Finding]:

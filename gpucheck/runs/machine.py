@@ -229,10 +229,11 @@ class Machine:
         gpu.record.tier = target.tier.name
         return target
 
-    def activity(self, gpu: Gpu) -> Activity:
+    def activity(self, gpu: Gpu, limit_s: float = DRIVER_LIMIT_S) -> Activity:
+        """With time of its own: a call past the run's deadline would end the worker that reads the counters."""
         with suppress(WorkerLost, WorkerClosed):
             if self.nvml_worker and gpu.facts.nvml:
-                return self.nvml_worker.call(read_activity, gpu.facts.nvml.uuid, os.getpid(), limit_s=DRIVER_LIMIT_S)
+                return self.nvml_worker.call(read_activity, gpu.facts.nvml.uuid, os.getpid(), limit_s=limit_s)
         return Activity()
 
     def workshop(self, gpu: Gpu) -> Workshop:

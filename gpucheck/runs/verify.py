@@ -24,7 +24,7 @@ from gpucheck.checks import (
     transfers,
     tune_files,
 )
-from gpucheck.checks.context import Context
+from gpucheck.checks.context import NVML_LIMIT_S, Context
 from gpucheck.diagnosis.baseline import drops, speeds
 from gpucheck.diagnosis.diagnose import unmet_frameworks
 from gpucheck.errors import GpucheckError, bad_argument
@@ -71,7 +71,7 @@ class _Earlier(BaseModel):
 
 
 def verify(report: Report, request: Request, options: Options) -> None:
-    earlier = _read_baseline(options.baseline) if options.baseline else None
+    earlier = _read_baseline(options.baseline) if options.baseline else []
     if options.files and tune_files.NAME not in options.checks:
         raise bad_argument(
             f"{options.files[0]} is for the check tune-files, which is left out.", "Leave out one or the other."
@@ -86,7 +86,7 @@ def verify(report: Report, request: Request, options: Options) -> None:
             report.add(*unmet_frameworks(request.requires, machine.facts))
         run.check()
         for gpu in machine.gpus if earlier else ():
-            report.add(*drops(gpu.record, earlier or ()))
+            report.add(*drops(gpu.record, earlier))
 
 
 def _read_baseline(path: Path) -> list[Device]:
@@ -161,6 +161,7 @@ class _Run:
                 seed=machine.report.seed,
                 neighbours=neighbours,
                 judge_speed=activity.known and not neighbours,
+                activity=partial(machine.activity, gpu, NVML_LIMIT_S),
                 memory_limit_bytes=self.options.memory_bytes,
                 peers=(),
                 worker=gpu.worker,
@@ -179,8 +180,8 @@ class _Run:
     def _with_context(self, check: Callable[[Context], Check], gpu: Gpu) -> Check:
         context = self._state(gpu).context
         outcome = check(context)
-        if speeds(Device(index=0, checks=[outcome])):
-            outcome.metrics["judged"] = outcome.metrics.get("judged", True) and context.still_alone()
+        if outcome.speeds:
+            outcome.metrics["judged"] = context.still_alone()
         return outcome
 
     def _scale_add(self, gpu: Gpu) -> Check:
@@ -198,8 +199,11 @@ class _Run:
         peers = tuple(each.facts.index for each in ready)
         return self._with_context(lambda context: transfers.run_peers(replace(context, peers=peers)), gpu)
 
+    def _show(self, gpu: Gpu, line: str) -> None:
+        self.board.show(f"GPU {gpu.facts.index}", line)
+
     def _burn_in(self, gpu: Gpu) -> Check:
-        state, show = self._state(gpu), partial(self.board.show, f"GPU {gpu.facts.index}")
+        state, show = self._state(gpu), partial(self._show, gpu)
         return burn_in.BurnIn(state.context, self.options.duration_s, gpu.record.record, show, state.samples).run()
 
     def _counters(self, gpu: Gpu) -> Check:
@@ -222,8 +226,8 @@ class _Run:
         options = ["--store", str(folder)] if folder else []
         options += ["--tier", machine.request.tier.name] if machine.request.tier else []
         options += ["--device", str(gpu.facts.index)] if gpu.facts.index else []
-        workshop = machine.workshop(gpu)
-        audit = tune_files.Audit(context, workshop, Store(store_folder(folder)), library_version, options)
+        workshop, store = machine.workshop(gpu), Store(store_folder(folder))
+        audit = tune_files.Audit(context, workshop, store, library_version, options, partial(self._show, gpu))
         builtin = {(name, each.origin): (each, name) for name, each in BUILTIN.items()}
         try:
             return audit.run(list(dict.fromkeys([*own, *asked])), {**builtin, **asked})

@@ -110,16 +110,17 @@ def test_eight_gpus_are_one_table(fake):
 def test_a_winner_that_has_become_slower_is_a_warning_unless_the_gpu_is_shared(fake):
     fake("tune", "twice.py")
     assert fake("verify", "twice.py", FAKE_SLOWDOWN=2).codes == ["winner-slower"]
-    assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_PROCESSES=1).codes == []
-    assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_UTILISATION=50).codes == []
     assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_PROCESSES_LATER=1).codes == ["winner-slower"]  # its own
-    assert fake("verify", "twice.py", FAKE_SLOWDOWN=2, FAKE_PROCESSES_LATER=2).codes == []
+    for neighbour in ({"FAKE_PROCESSES": 1}, {"FAKE_UTILISATION": 50}, {"FAKE_PROCESSES_LATER": 2}):
+        ran = fake("verify", "twice.py", FAKE_SLOWDOWN=2, **neighbour)
+        assert (ran.codes, ran.checks()["tune-files"]["summary"]) == ([], "1 winner passed; speed not judged")
 
 
-@pytest.mark.parametrize(("processes", "judged"), [(1, True), (2, False)])
-def test_a_speed_is_not_judged_once_a_neighbour_has_arrived(fake, processes, judged):
+@pytest.mark.parametrize(("processes", "judged"), [(1, [True, True]), (2, [False, True]), (3, [False, False])])
+def test_a_speed_is_not_judged_once_a_neighbour_has_arrived_which_a_copying_peer_is_not(fake, processes, judged):
     ran = fake("verify", "--only", "transfers,peer-copies", FAKE_GPU_COUNT=2, FAKE_PROCESSES_LATER=processes)
-    assert [check["metrics"]["judged"] for check in ran.checks().values()] == [judged] * 2
+    assert [check["metrics"]["judged"] for check in ran.checks().values()] == judged
+    assert ["not judged" not in check["summary"] for check in ran.checks().values()] == judged
 
 
 def gpu(uuid, speed, name="H200", **more):
@@ -140,6 +141,14 @@ def gpu(uuid, speed, name="H200", **more):
 )
 def test_a_baseline_flags_a_drop_of_5_percent_from_the_same_gpu_or_else_its_model(now, codes):
     assert [each.code for each in drops(now, [gpu("a", 100), gpu("b", 200)])] == codes
+
+
+def test_a_baseline_names_a_speed_that_went_unjudged_and_ignores_a_links_rating():
+    was, now = gpu("a", 100), gpu("a", 50, judged=False)
+    for device, link in ((was, 126), (now, 63)):
+        device.checks.append(Check(name="transfers", status="pass", metrics={"to_host_gb_s": 50, "link_gb_s": link}))
+    (found,) = drops(now, [was])
+    assert (found.code, "GPU 0 in memory could" in found.message) == ("baseline-unused", True)
 
 
 @pytest.mark.parametrize(("caught", "located"), [(False, False), (True, False)])
@@ -211,7 +220,7 @@ def test_a_neighbour_that_arrives_during_the_run_raises_no_alarm(command):
         print(file=neighbour.stdin, flush=True)
     assert report["status"] == "pass", report["findings"]
     burn_in, tune_files = report["devices"][0]["checks"]
-    assert (burn_in["metrics"]["judged"], tune_files["metrics"]["winners_passed"]) == (False, 1)
+    assert (burn_in["metrics"]["judged"], tune_files["summary"]) == (False, "1 winner passed; speed not judged")
 
 
 @pytest.mark.gpu

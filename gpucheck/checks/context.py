@@ -30,7 +30,7 @@ class Context:
     judge_speed: bool  # False when the GPU may have been shared as the run began; checks ask `still_alone`
     activity: Callable[[], Activity]  # just now
     memory_limit_bytes: int | None  # --memory
-    peers: tuple[int, ...]  # the indices of the run's other GPUs
+    peers: tuple[int, ...]  # the indices of the run's other GPUs, while copies between them are checked
     worker: Worker
     nvml_worker: Worker | None  # where `nvmlInit` has succeeded and knows this GPU as `facts.nvml.uuid`
     compiler: Compiler
@@ -60,7 +60,8 @@ class Context:
 
     def still_alone(self) -> bool:
         """Whether a speed that was just measured may be judged. A neighbour can arrive at any time."""
-        return self.judge_speed and (now := self.activity()).known and now.processes <= 1  # `worker` is one
+        own = 2 if self.peers else 1  # `worker`, and the one that copies here from another GPU
+        return self.judge_speed and (now := self.activity()).known and now.processes <= own
 
     def report(self, code: str, message: str, fix: str, **evidence: Any) -> None:
         self.add(finding(code, message, fix, device=self.facts.uuid, **evidence))

@@ -52,6 +52,7 @@ class Audit:
     began: float = field(default_factory=time.monotonic)
     counts: dict[str, int] = field(default_factory=lambda: {"files": 0, "winners_passed": 0, "winners_not_run": 0})
     severities: set[str] = field(default_factory=set)
+    judged: bool = True  # every winner's speed
 
     def run(
         self, kernels: Sequence[tuple[str, Origin]], known: Mapping[tuple[str, Origin], tuple[Description, str]]
@@ -69,7 +70,7 @@ class Audit:
         status: CheckStatus = "fail" if "error" in self.severities else "warn" if self.severities else "pass"
         if status == "pass" and not passed:
             return Check(name=NAME, status="skipped", reason=parts[-1], metrics=self.counts)
-        return Check(name=NAME, status=status, summary=", ".join(parts), metrics=self.counts)
+        return Check(name=NAME, status=status, summary=", ".join(parts), metrics={**self.counts, "judged": self.judged})
 
     def _note(self, found: Finding) -> None:
         self.severities.add(found.severity)
@@ -152,12 +153,15 @@ class Audit:
             if isinstance(winner, Rejection):
                 return winner
             if not self.context.judge_speed:
+                self.judged = False
                 return None
             samples = self.workshop.bench.time(FRESH, [winner], 5, entry.l2 == "cold", 2 * limit_s)
         if isinstance(samples, Rejection):
             return samples
         now = Timing.of(samples[0]).median_ms
-        if now > _SLOWER * entry.median_ms + _SLACK_MS and self.context.still_alone():
+        if not self.context.still_alone():
+            self.judged = False
+        elif now > _SLOWER * entry.median_ms + _SLACK_MS:
             message = (
                 f"The winner of {entry.title} takes {words.duration(now)}, and took {words.duration(entry.median_ms)}."
             )

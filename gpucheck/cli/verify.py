@@ -23,7 +23,7 @@ def verify(
     memory: Annotated[str | None, option("SIZE", "Test this much memory, even beside another process: 8GiB.")] = None,
     seed: Annotated[int | None, option("N", "Replay an earlier run's inputs.", min=0, max=2**32 - 1)] = None,
     baseline: Annotated[
-        Path | None, option("FILE", "Warn of a 5% drop in speed from this earlier JSON report.")
+        Path | None, option("FILE", "Warn of a 5% drop in speed (45% for copies) from this earlier JSON report.")
     ] = None,
     self_test: Annotated[
         bool, typer.Option("--self-test", help="Inject faults, to prove that they are found.")
@@ -43,7 +43,7 @@ def verify(
     strict: options.Strict = False,
     json: options.Json = False,
 ) -> None:
-    """Check every SM and the memory against the CPU, and the tune files."""
+    """Check every SM, the memory and the tune files against the CPU."""
     from gpucheck.cli.outcome import conclude
     from gpucheck.report.model import Report
     from gpucheck.runs.report_files import ReportFiles

@@ -28,11 +28,10 @@ def fell(where: str, uuid: str | None, figure: str, was: float, now: float) -> F
         return None
     message = f"On {where}, {figure} fell by {1 - now / was:.0%}, from {was:g} to {now:g}."
     fix = "Run again with the GPU idle; if it repeats, compare its clocks, power limit, cooling and driver."
+    if figure in _COPIES:
+        fix = "Other work on the host can do that. If it repeats on an idle one, check the link: nvidia-smi topo -m"
     found = finding("speed-dropped", message, fix, device=uuid, figure=figure, was=was, now=now)
-    if figure in _COPIES and now > (1 - _COPY_DROP) * was:
-        found.message += " Other work on the host can do that."
-        return softened(found, "info")
-    return found
+    return softened(found, "info") if figure in _COPIES and now > (1 - _COPY_DROP) * was else found
 
 
 def drops(device: Device, earlier: Sequence[Device]) -> list[Finding]:
@@ -45,8 +44,11 @@ def drops(device: Device, earlier: Sequence[Device]) -> list[Finding]:
         if values := [was[name] for was, same_size in then if name in was and (same_size or name != MEMORY)]:
             compared = True
             findings += filter(None, [fell(f"GPU {device.index}", device.uuid, name, statistics.median(values), now)])
-    if not compared:
-        message = f"No speed of GPU {device.index} could be compared with the baseline."
+    known = {check.name for each in alike for check in each.checks if check.speeds}
+    unjudged = [each.name for each in device.checks if each.name in known and not each.metrics.get("judged", True)]
+    if unjudged or not compared:
+        which = f" in {', '.join(unjudged)}" if compared else ""
+        message = f"No speed of GPU {device.index}{which} could be compared with the baseline."
         fix = "Both runs must include a check of speed, on an idle GPU of the same model."
         findings.append(finding("baseline-unused", message, fix, device=device.uuid))
     return findings

@@ -67,12 +67,13 @@ class Check(_Model):
 
     @property
     def speeds(self) -> dict[str, float]:
-        """The figures that it was able to judge."""
+        """The measured figures that it was able to judge. A link's is only a rating."""
         figures = self.metrics.items() if self.metrics.get("judged", True) else ()
         return {
             name: value
             for name, value in figures
-            if name.endswith(("_gb_s", "_tflop_s")) and type(value) in (int, float) and 0 < value < 1e12
+            if name.endswith(("_gb_s", "_tflop_s")) and name != "link_gb_s"
+            if type(value) in (int, float) and 0 < value < 1e12
         }
 
 

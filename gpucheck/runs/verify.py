@@ -97,6 +97,12 @@ def _read_baseline(path: Path) -> list[Device]:
     return devices
 
 
+def _marked(check: Check) -> Check:
+    if check.summary and not check.metrics.get("judged", True):
+        check.summary += "; speed not judged"
+    return check
+
+
 @dataclass
 class _State:
     context: Context
@@ -177,12 +183,12 @@ class _Run:
                 context.call(preload)
         return self.states[index]
 
-    def _with_context(self, check: Callable[[Context], Check], gpu: Gpu) -> Check:
-        context = self._state(gpu).context
+    def _with_context(self, check: Callable[[Context], Check], gpu: Gpu, peers: tuple[int, ...] = ()) -> Check:
+        context = replace(self._state(gpu).context, peers=peers)
         outcome = check(context)
         if outcome.speeds:
             outcome.metrics["judged"] = context.still_alone()
-        return outcome
+        return _marked(outcome)
 
     def _scale_add(self, gpu: Gpu) -> Check:
         with suppress(GpucheckError):  # without a compiler, this check still runs its PTX
@@ -196,15 +202,15 @@ class _Run:
         ready = [each for each in others if each.reached[transfers.PEERS].wait(patience.left_s()) and not each.lost]
         if others and not ready:
             return Check(name=transfers.PEERS, status="not_run", reason="no other GPU got this far")
-        peers = tuple(each.facts.index for each in ready)
-        return self._with_context(lambda context: transfers.run_peers(replace(context, peers=peers)), gpu)
+        return self._with_context(transfers.run_peers, gpu, tuple(each.facts.index for each in ready))
 
     def _show(self, gpu: Gpu, line: str) -> None:
         self.board.show(f"GPU {gpu.facts.index}", line)
 
     def _burn_in(self, gpu: Gpu) -> Check:
         state, show = self._state(gpu), partial(self._show, gpu)
-        return burn_in.BurnIn(state.context, self.options.duration_s, gpu.record.record, show, state.samples).run()
+        burn = burn_in.BurnIn(state.context, self.options.duration_s, gpu.record.record, show, state.samples)
+        return _marked(burn.run())
 
     def _counters(self, gpu: Gpu) -> Check:
         """With time of its own, since the counters matter most when the run's has been used up by a hang."""
@@ -230,6 +236,6 @@ class _Run:
         audit = tune_files.Audit(context, workshop, store, library_version, options, partial(self._show, gpu))
         builtin = {(name, each.origin): (each, name) for name, each in BUILTIN.items()}
         try:
-            return audit.run(list(dict.fromkeys([*own, *asked])), {**builtin, **asked})
+            return _marked(audit.run(list(dict.fromkeys([*own, *asked])), {**builtin, **asked}))
         finally:
             workshop.bench.close()

@@ -11,7 +11,6 @@ from gpucheck.diagnosis.baseline import sample_bytes, speeds
 from gpucheck.report.codes import Scope, Status
 from gpucheck.report.model import Device, Finding
 
-_LINK = "transfers link_gb_s"  # a rating, not a measurement
 _TEXT_LIMIT = 500
 
 
@@ -111,7 +110,7 @@ def _gpu_of(device: Device) -> Gpu:
         pci_address=device.pci_address and _kept(device.pci_address),
         vbios=device.vbios and _kept(device.vbios),
         power_limit_w=device.power_limit_w if 0 < (device.power_limit_w or 0) < 1e6 else None,
-        speeds={_kept(name): value for name, value in speeds(device).items() if name != _LINK},
+        speeds={_kept(name): value for name, value in speeds(device).items()},
         sample_bytes=sample_bytes(device),
         passed=(*names["pass"], *names["warn"]),
         failed=tuple(names["fail"]),

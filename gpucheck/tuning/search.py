@@ -13,6 +13,7 @@ from gpucheck.tuning.surrogate import Surrogate, merits
 
 _OPTIMISM = 3.0  # deviations added to a candidate's mean
 _ROUND_OPTIMISM = 0.3  # and more for each size that is a power of two, as the hardware's own are
+_ROUND_GUESS = 0.3  # added to the mean for each such size, times the share of proposals that have no result yet
 _OPENING = 8  # proposals that only spread out
 _OPENING_CHOICES = 128
 
@@ -81,7 +82,9 @@ class Search:
         points = self._features.points(ranks)
         merit = merits([] if opening else list(self._results.values()))
         mean, doubt = self._surrogate.predict(points[: len(tried)], merit, points[len(tried) :])
-        promise = mean + doubt * (_OPTIMISM + _ROUND_OPTIMISM * self._features.roundness(ranks[len(tried) :]))
+        roundness = self._features.roundness(ranks[len(tried) :])
+        blindness = len(self._in_flight) / max(len(self._taken), 1)
+        promise = mean + doubt * (_OPTIMISM + _ROUND_OPTIMISM * roundness) + _ROUND_GUESS * blindness * roundness
         ranked = (candidates[index] for index in np.argsort(-promise, kind="stable").tolist())
         chosen = next(filter(self._domain.allows, ranked), None)
         self._shortlist = list(islice(ranked, _SHORTLIST))

@@ -26,7 +26,7 @@ from pydantic import TypeAdapter
 
 from gpucheck.diagnosis.python.rules import diagnose, unusable
 from gpucheck.diagnosis.python.setting import Gpu, Setting
-from gpucheck.facts.python import model
+from gpucheck.facts.python import loader, model
 from gpucheck.facts.python.deep import launch_all
 from gpucheck.facts.python.model import FRAMEWORKS, Framework, Kernels, Launch, PythonFacts
 from gpucheck.facts.python.scan import read_python
@@ -41,6 +41,9 @@ def env(tmp_path):
 
 @pytest.fixture
 def read(monkeypatch):
+    monkeypatch.setattr(loader, "_LD_SO_CACHE", os.devnull)  # this machine may have a cuDNN of its own
+    monkeypatch.setattr(loader, "_DEFAULT_FOLDERS", ())
+
     def read(staged):
         for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "TRITON_PTXAS_PATH", "PYTHONNOUSERSITE"):
             monkeypatch.delenv(name, raising=False)

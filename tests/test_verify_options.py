@@ -116,6 +116,14 @@ def test_a_winner_that_has_become_slower_is_a_warning_unless_the_gpu_is_shared(f
         assert (ran.codes, ran.checks()["tune-files"]["summary"]) == ([], "1 winner passed; speed not judged")
 
 
+def test_a_lone_check_that_warns_has_run_and_one_that_was_skipped_has_not(anywhere):
+    assert anywhere("verify", "--only", "tune-files").exit == 3
+    anywhere("tune", "twice.py")
+    anywhere.edit("twice.cu", "__global__", "/* edited */ __global__")
+    ran = anywhere("verify", "twice.py", "--only", "tune-files")
+    assert (ran.exit, ran.report["status"], ran.codes) == (0, "warn", ["tune-file-stale"])
+
+
 @pytest.mark.parametrize(("processes", "judged"), [(1, [True, True]), (2, [False, True]), (3, [False, False])])
 def test_a_speed_is_not_judged_once_a_neighbour_has_arrived_which_a_copying_peer_is_not(fake, processes, judged):
     ran = fake("verify", "--only", "transfers,peer-copies", FAKE_GPU_COUNT=2, FAKE_PROCESSES_LATER=processes)

@@ -190,7 +190,8 @@ class Report(_Model):
             seen.add("fail")
         outcomes = any(result.config or (result.arch and result.trials) for result in self.results or ())
         answered = self.available_checks or self.verdicts or self.checked_files or (self.fleet and self.fleet.gpus)
-        seen.add("pass" if "pass" in checks or self.files is not None or outcomes or answered else "incomplete")
+        ran = "pass" in checks or "warn" in checks
+        seen.add("pass" if ran or self.files is not None or outcomes or answered else "incomplete")
         return next(status for status in _PRECEDENCE if status in seen)
 
     def document(self) -> dict[str, Any]:

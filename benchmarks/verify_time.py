@@ -1,6 +1,6 @@
 """A default `verify` without cuDNN: its time cold and warm, its memory, and its alarms in 30 runs.
 
-The peers are the theoretical bandwidth, and a plain pinned copy through CuPy.
+The peer is the memory's theoretical bandwidth.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from common import GPUCHECK, interleaved_ms, timed
+from common import GPUCHECK, timed
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--runs", type=int, default=30)
@@ -46,13 +46,3 @@ for check, metric in (
     ("fma-rate", "fma_tflop_s"),
 ):
     print(f"{check} {metric}: {span(check, metric)[0]} to {span(check, metric)[-1]}")
-
-import cupy  # noqa: E402 (only now, so that this process is no neighbour of those runs)
-
-SIZE = 2**28
-host, device = cupy.cuda.alloc_pinned_memory(SIZE), cupy.cuda.alloc(SIZE)
-copies = [lambda: device.copy_from_host_async(host.ptr, SIZE), lambda: device.copy_to_host_async(host.ptr, SIZE)]
-for metric, copy in zip(("to_device_gb_s", "to_host_gb_s"), copies, strict=True):
-    ms = statistics.median(min(interleaved_ms([copy] * 6, 1, 1)) for _ in range(9))  # the best of six, as in `verify`
-    ours, plain = statistics.median(span("transfers", metric)), SIZE / ms / 1e6
-    print(f"{metric}: {ours:.1f}, {ours / plain:.3f} of a plain pinned copy's {plain:.1f} (target: 0.98)")

@@ -45,7 +45,7 @@ def drops(device: Device, earlier: Sequence[Device]) -> list[Finding]:
             compared = True
             findings += filter(None, [fell(f"GPU {device.index}", device.uuid, name, statistics.median(values), now)])
     known = {check.name for each in alike for check in each.checks if check.speeds}
-    unjudged = [each.name for each in device.checks if each.name in known and not each.metrics.get("judged", True)]
+    unjudged = [each.name for each in device.checks if each.name in known and not each.judged]
     if unjudged or not compared:
         which = f" in {', '.join(unjudged)}" if compared else ""
         message = f"No speed of GPU {device.index}{which} could be compared with the baseline."

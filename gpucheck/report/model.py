@@ -66,9 +66,14 @@ class Check(_Model):
     metrics: dict[str, Any] = {}
 
     @property
+    def judged(self) -> bool:
+        """False where its speeds were only reported."""
+        return bool(self.metrics.get("judged", True))
+
+    @property
     def speeds(self) -> dict[str, float]:
         """The measured figures that it was able to judge. A link's is only a rating."""
-        figures = self.metrics.items() if self.metrics.get("judged", True) else ()
+        figures = self.metrics.items() if self.judged else ()
         return {
             name: value
             for name, value in figures

@@ -98,7 +98,7 @@ def _read_baseline(path: Path) -> list[Device]:
 
 
 def _marked(check: Check) -> Check:
-    if check.summary and not check.metrics.get("judged", True):
+    if check.summary and not check.judged:
         check.summary += "; speed not judged"
     return check
 

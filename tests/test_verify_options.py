@@ -116,12 +116,24 @@ def test_a_winner_that_has_become_slower_is_a_warning_unless_the_gpu_is_shared(f
         assert (ran.codes, ran.checks()["tune-files"]["summary"]) == ([], "1 winner passed; speed not judged")
 
 
-def test_a_lone_check_that_warns_has_run_and_one_that_was_skipped_has_not(anywhere):
-    assert anywhere("verify", "--only", "tune-files").exit == 3
+def test_tune_files_alone_pass_only_if_a_winner_ran(anywhere):
+    def outcome(*more):
+        ran = anywhere("verify", "--only", "tune-files", *more)
+        return ran.exit, ran.codes, "judged" in ran.checks()["tune-files"]["metrics"]
+
+    assert outcome() == (3, [], False)
+    assert outcome("twice.py") == (3, ["tune-file-missing"], False)
     anywhere("tune", "twice.py")
+    assert outcome("twice.py", "dot.py") == (0, ["tune-file-missing"], True)
     anywhere.edit("twice.cu", "__global__", "/* edited */ __global__")
-    ran = anywhere("verify", "twice.py", "--only", "tune-files")
-    assert (ran.exit, ran.report["status"], ran.codes) == (0, "warn", ["tune-file-stale"])
+    assert outcome("twice.py") == (3, ["tune-file-stale"], False)
+    assert outcome("twice.py", "--strict") == (1, ["tune-file-stale"], False)
+
+
+def test_compare_takes_a_missing_tune_file_for_no_proof_of_a_node(fake):
+    (fake.folder / "node.json").write_text(fake("verify", "twice.py", "--only", "tune-files").out)
+    ran = fake("compare", "node.json")
+    assert (ran.exit, len(ran.report["fleet"]["unproven_hosts"])) == (3, 1)
 
 
 @pytest.mark.parametrize(("processes", "judged"), [(1, [True, True]), (2, [False, True]), (3, [False, False])])

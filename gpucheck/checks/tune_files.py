@@ -70,7 +70,8 @@ class Audit:
         status: CheckStatus = "fail" if "error" in self.severities else "warn" if self.severities else "pass"
         if status == "pass" and not passed:
             return Check(name=NAME, status="skipped", reason=parts[-1], metrics=self.counts)
-        return Check(name=NAME, status=status, summary=", ".join(parts), metrics={**self.counts, "judged": self.judged})
+        metrics = {**self.counts, "judged": self.judged} if passed else self.counts
+        return Check(name=NAME, status=status, summary=", ".join(parts), metrics=metrics)
 
     def _note(self, found: Finding) -> None:
         self.severities.add(found.severity)

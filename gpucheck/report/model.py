@@ -66,6 +66,11 @@ class Check(_Model):
     metrics: dict[str, Any] = {}
 
     @property
+    def is_evidence(self) -> bool:
+        """Whether it ran and found no error. A warning that tune files are stale or missing may have run nothing."""
+        return self.status in ("pass", "warn") and self.metrics.get("winners_passed") != 0
+
+    @property
     def judged(self) -> bool:
         """False where its speeds were only reported."""
         return bool(self.metrics.get("judged", True))
@@ -187,15 +192,15 @@ class Report(_Model):
         self.findings.extend(each for each in findings if each not in self.findings)
 
     def judge(self, strict: bool = False) -> Status:
-        checks = [check.status for device in self.devices for check in device.checks]
+        checks = [check for device in self.devices for check in device.checks]
         seen = {each.status for each in self.findings}
         by_check: dict[CheckStatus, Status] = {"fail": "fail", "not_run": "incomplete", "warn": "warn"}
-        seen.update(by_check.get(status, "pass") for status in checks)
+        seen.update(by_check.get(check.status, "pass") for check in checks)
         if strict and "warn" in seen:
             seen.add("fail")
         outcomes = any(result.config or (result.arch and result.trials) for result in self.results or ())
         answered = self.available_checks or self.verdicts or self.checked_files or (self.fleet and self.fleet.gpus)
-        ran = "pass" in checks or "warn" in checks
+        ran = any(check.is_evidence for check in checks)
         seen.add("pass" if ran or self.files is not None or outcomes or answered else "incomplete")
         return next(status for status in _PRECEDENCE if status in seen)
 

@@ -99,9 +99,6 @@ def sheet_of(report: Received) -> Sheet:
 
 
 def _gpu_of(device: Device) -> Gpu:
-    names: dict[str, list[str]] = {"pass": [], "warn": [], "fail": [], "not_run": [], "skipped": []}
-    for check in device.checks:
-        names[check.status].append(_kept(check.name))
     return Gpu(
         index=device.index,
         uuid=device.uuid and _kept(device.uuid),
@@ -112,9 +109,9 @@ def _gpu_of(device: Device) -> Gpu:
         power_limit_w=device.power_limit_w if 0 < (device.power_limit_w or 0) < 1e6 else None,
         speeds={_kept(name): value for name, value in speeds(device).items()},
         sample_bytes=sample_bytes(device),
-        passed=(*names["pass"], *names["warn"]),
-        failed=tuple(names["fail"]),
-        not_run=tuple(names["not_run"]),
+        passed=tuple(_kept(check.name) for check in device.checks if check.is_evidence),
+        failed=tuple(_kept(check.name) for check in device.checks if check.status == "fail"),
+        not_run=tuple(_kept(check.name) for check in device.checks if check.status == "not_run"),
     )
 
 

@@ -136,11 +136,19 @@ def test_compare_takes_a_missing_tune_file_for_no_proof_of_a_node(fake):
     assert (ran.exit, len(ran.report["fleet"]["unproven_hosts"])) == (3, 1)
 
 
-@pytest.mark.parametrize(("processes", "judged"), [(1, [True, True]), (2, [False, True]), (3, [False, False])])
-def test_a_speed_is_not_judged_once_a_neighbour_has_arrived_which_a_copying_peer_is_not(fake, processes, judged):
-    ran = fake("verify", "--only", "transfers,peer-copies", FAKE_GPU_COUNT=2, FAKE_PROCESSES_LATER=processes)
-    assert [check["metrics"]["judged"] for check in ran.checks().values()] == judged
-    assert ["not judged" not in check["summary"] for check in ran.checks().values()] == judged
+@pytest.mark.parametrize(
+    ("only", "processes", "judged"),
+    [
+        ("transfers,peer-copies", 1, True),
+        ("transfers,peer-copies", 2, False),
+        ("peer-copies", 2, True),
+        ("peer-copies", 3, False),
+    ],
+)
+def test_a_speed_is_not_judged_once_a_neighbour_has_arrived_which_a_copying_peer_is_not(fake, only, processes, judged):
+    ran = fake("verify", "--only", only, FAKE_GPU_COUNT=2, FAKE_PROCESSES_LATER=processes)
+    assert {check["metrics"]["judged"] for check in ran.checks().values()} == {judged}
+    assert {"not judged" not in check["summary"] for check in ran.checks().values()} == {judged}
 
 
 def gpu(uuid, speed, name="H200", **more):

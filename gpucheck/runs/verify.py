@@ -185,6 +185,8 @@ class _Run:
 
     def _with_context(self, check: Callable[[Context], Check], gpu: Gpu, peers: tuple[int, ...] = ()) -> Check:
         context = replace(self._state(gpu).context, peers=peers)
+        if peers and not all(earlier.judged for earlier in gpu.record.checks):
+            context = replace(context, judge_speed=False)  # that neighbour would now pass for a copying peer
         outcome = check(context)
         if outcome.speeds:
             outcome.metrics["judged"] = context.still_alone()

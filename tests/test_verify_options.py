@@ -107,6 +107,12 @@ def test_eight_gpus_are_one_table(fake):
     assert max(map(len, lines)) <= 80
 
 
+@pytest.mark.parametrize("only", ["transfers", "scale-add,transfers"])
+def test_a_table_of_several_gpus_says_whose_speed_was_not_judged(fake, only):
+    assert "not judged" not in fake.text("verify", "--only", only, FAKE_GPU_COUNT=2).out
+    assert "not judged on GPU 0, 1," in fake.text("verify", "--only", only, FAKE_GPU_COUNT=2, FAKE_PROCESSES=1).out
+
+
 def test_a_winner_that_has_become_slower_is_a_warning_unless_the_gpu_is_shared(fake):
     fake("tune", "twice.py")
     assert fake("verify", "twice.py", FAKE_SLOWDOWN=2).codes == ["winner-slower"]

@@ -16,6 +16,12 @@ def _outcome(check: Check) -> Text:
     return Text.assemble(status_of(check.status), ": ", text(check.summary or check.reason or ""))
 
 
+def _unjudged(devices: Sequence[Device]) -> list[Text]:
+    """A table has no room for the summaries that say so."""
+    shared = [str(device.index) for device in devices if not all(check.judged for check in device.checks)]
+    return [text(f"Speed was not judged on GPU {', '.join(shared)}, which may be shared.")] if shared else []
+
+
 def checked(devices: Sequence[Device]) -> list[RenderableType]:
     if len(devices) == 1:
         (device,) = devices
@@ -27,7 +33,7 @@ def checked(devices: Sequence[Device]) -> list[RenderableType]:
         for row in zip(*(device.checks for device in devices), strict=False):
             cells = (text("skip") if check.status == "skipped" else status_of(check.status) for check in row)
             made.add_row(text(row[0].name), *cells)
-        return [made]
+        return [made, *_unjudged(devices)]
     made = table("GPU", "name", "PCI", *(check.name for check in devices[0].checks))
     for device in devices:
         cells = (
@@ -35,7 +41,7 @@ def checked(devices: Sequence[Device]) -> list[RenderableType]:
             for each in (str(device.index), device.name, (device.pci_address or "").removeprefix("0000:"))
         )
         made.add_row(*cells, *(status_of(check.status) for check in device.checks))
-    return [made]
+    return [made, *_unjudged(devices)]
 
 
 def probed(devices: Sequence[Device], facts: Facts) -> Iterator[list[RenderableType]]:

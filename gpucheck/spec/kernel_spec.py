@@ -1,5 +1,6 @@
 """A kernel's description, with everything that holds for all of its problems."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,8 @@ from gpucheck.spec.torch_function import TorchFunction
 from gpucheck.spec.user_function import UserFunction
 
 Problem = dict[str, bool | int | str]
+
+BY_ID: "weakref.WeakValueDictionary[int, KernelSpec]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,11 @@ class KernelSpec:
     sources: tuple[Path, ...] = ()  # further files that the function depends on
     rivals: Mapping[str, TorchFunction] = field(default_factory=dict)
     module: str | None = None  # the name of the module that describes it
+
+    def __new__(cls, *args: object, **fields: object) -> "KernelSpec":
+        made = super().__new__(cls)
+        BY_ID[id(made)] = made  # a copy too
+        return made
 
     @cached_property
     def fields(self) -> dict[str, type]:

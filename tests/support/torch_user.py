@@ -74,6 +74,7 @@ def hidden_writes():
 def launchers():
     add, step = any_shape.add.tuned(), any_shape.step().tuned()
     k = torch.ones(1, device=DEVICE)
+    copied = copy.deepcopy(any_shape.add)
     assert copy.deepcopy(add) is add
     opcheck(add.operators.in_place, (integers(3, 5), integers(5, 3).T, integers(3, 5)))
     opcheck(add.operators.functional, (integers(2, 3, 5), integers(2, 3, 5)))
@@ -84,7 +85,7 @@ def launchers():
         out = torch.empty_like(y)
         add(out, x[..., ::2], y)
         step(out, k, 0.5, x.shape[0])
-        return step.apply(any_shape.add.tuned({"columns": y.shape[-1]}).apply(out, y), k, 2.0, 1), out
+        return step.apply(copied.tuned({"columns": y.shape[-1]}).apply(out, y), k, 2.0, 1), out
 
     run, counter = compiled(model)
     for shape in ((2, 3), (4, 7), (5, 6)):

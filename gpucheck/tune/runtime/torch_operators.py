@@ -18,7 +18,7 @@ from gpucheck.cuda.program import digest
 from gpucheck.errors import bad_argument
 from gpucheck.spec.args import Buffer, InOut, Out, Scalar, describe
 from gpucheck.spec.backward import BackwardSteps, gradient_of
-from gpucheck.spec.kernel_spec import KernelSpec
+from gpucheck.spec.kernel_spec import BY_ID, KernelSpec
 from gpucheck.spec.space import is_identifier
 from gpucheck.tune.gate.compare_digest import function_fingerprint
 from gpucheck.tune.runtime import lookup
@@ -60,7 +60,8 @@ def tuned(kernel: KernelSpec, problem: Any, options: tuple[Any, ...], device: in
         return cast(Launcher, outside_graph(lookup.tuned, kernel, problem, options, device))
     if isinstance(problem, dict):  # a symbolic size is fixed at its present value
         problem = {name: operator.index(each) if type(each) is int else each for name, each in problem.items()}
-    return cast(Launcher, _Traced(_handle_of(kernel, problem, options, device)))
+    # PyTorch 2.11 hands nothing but plain constants to a function that it runs while it traces.
+    return cast(Launcher, _Traced(_handle_of(id(kernel), problem, options, device)))
 
 
 @torch.compiler.disable
@@ -82,8 +83,8 @@ class _Traced:
 
 
 @torch.compiler.assume_constant_result
-def _handle_of(kernel: KernelSpec, problem: Any, options: tuple[Any, ...], device: int | None) -> str:
-    launcher = lookup.tuned(kernel, problem, options, device)
+def _handle_of(kernel_id: int, problem: Any, options: tuple[Any, ...], device: int | None) -> str:
+    launcher = lookup.tuned(BY_ID[kernel_id], problem, options, device)
     _registration(launcher._handle)
     return launcher._handle
 

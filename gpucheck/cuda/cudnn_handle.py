@@ -1,6 +1,7 @@
 """What cuDNN's two interfaces share: the handle, its errors, and the bias and ReLU that may follow a convolution."""
 
 import threading
+import weakref
 from ctypes import byref, c_char_p, c_double, c_float, c_void_p
 from functools import cache
 
@@ -25,14 +26,15 @@ class Unsupported(GpucheckError):
 
 
 class CudnnHandle:
-    """A cuDNN handle and the descriptors made through it, valid until `stack` closes. Threads share it by `lock`."""
+    """A cuDNN handle, valid until `stack` closes. Threads share it by `lock`."""
 
     def __init__(self, stack: CudaExitStack) -> None:
         libraries.find("cublas")  # cuDNN opens cuBLASLt by its bare name, which a wheel's copy has only once loaded
         self.library = libraries.load("cudnn")
-        self._stack = stack
         self.lock = threading.Lock()
-        self.pointer = self.create("")
+        self.pointer = c_void_p()
+        self.call("cudnnCreate", byref(self.pointer))
+        stack.release(self.library.cudnnDestroy, self.pointer)
 
     def tensor(self, shape: tuple[int, ...], channels_last: bool) -> c_void_p:
         tensor = self.create("TensorDescriptor")
@@ -45,10 +47,10 @@ class CudnnHandle:
         return activation
 
     def create(self, kind: str) -> c_void_p:
-        """Call `cudnnCreate<kind>`, and destroy the result when the stack closes."""
+        """Call `cudnnCreate<kind>`, for a descriptor that is destroyed with its last reference."""
         made = c_void_p()
         self.call(f"cudnnCreate{kind}", byref(made))
-        self._stack.release(getattr(self.library, f"cudnnDestroy{kind}"), made)
+        weakref.finalize(made, getattr(self.library, f"cudnnDestroy{kind}"), c_void_p(made.value)).atexit = False
         return made
 
     def call(self, function: str, *args: object) -> None:

@@ -25,9 +25,10 @@ static int property(int which, int major, int *value) {
     *value = which == 0 ? major : which == 1 ? 1 : env_int("FAKE_LIBRARY_PATCH", 0);
     return 0;
 }
+API long fake_descriptors_alive;
 #define OWNED(create, destroy, Type)                                                  \
-    API int create(Type **made) { STAGE(-1); *made = calloc(1, sizeof **made); return 0; } \
-    API int destroy(Type *made) { free(made); return 0; }
+    API int create(Type **made) { STAGE(-1); *made = calloc(1, sizeof **made); fake_descriptors_alive++; return 0; } \
+    API int destroy(Type *made) { free(made); fake_descriptors_alive--; return 0; }
 
 typedef struct { int tf32, products; void *workspace; } Blas;
 OWNED(cublasCreate_v2, cublasDestroy_v2, Blas)
@@ -132,7 +133,7 @@ static const struct { int numerical, behaviour, unplannable; } engines[] = { /* 
     {1 << 9},
 };
 enum { ENGINES = sizeof engines / sizeof *engines };
-API long fake_engines_run, fake_descriptors_alive; /* a bit set, and a count */
+API long fake_engines_run; /* a bit set */
 API int cudnnBackendCreateDescriptor(int kind, Node **made) { *made = calloc(1, sizeof **made); fake_descriptors_alive++; return 0; }
 API int cudnnBackendDestroyDescriptor(Node *d) { explicit_bzero(d, sizeof *d); free(d); fake_descriptors_alive--; return 0; }
 API int cudnnBackendSetAttribute(Node *d, int name, int type, int64_t count, const void *values) {

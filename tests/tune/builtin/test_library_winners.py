@@ -37,6 +37,6 @@ print(json.dumps(alive))
 """
 
 
-def test_ever_new_sizes_do_not_pile_up_plans(emulated):
+def test_ever_new_sizes_do_not_pile_up_plans_or_descriptors(emulated):
     alive = json.loads(emulated.python(MANY_SIZES.format(support=str(SUPPORT))).out)
     assert 0 < alive[0] < alive[150] == alive[-1]

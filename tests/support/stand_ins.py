@@ -110,5 +110,9 @@ torch = sys.modules["torch"] = SimpleNamespace(
     is_grad_enabled=lambda: True,
     autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=_increment_version)),
     version=SimpleNamespace(hip=None),
-    _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: 22),
+    __version__="2.9.0",
+    _C=SimpleNamespace(
+        _cuda_getCurrentRawStream=lambda device: 22,
+        _increment_version=lambda tensors: [*map(_increment_version, tensors)],
+    ),
 )

@@ -69,9 +69,16 @@ def _device(seen: ArrayInfo) -> int:
     return seen.device if seen.framework == "cupy" else int(seen.array.get_device())
 
 
+def _version_incrementer(torch: Any) -> Callable[[Sequence[Any]], object]:
+    """Return what notes a write to several tensors. The public function takes twice as long."""
+    if torch.__version__ >= "2.5":
+        return torch._C._increment_version  # type: ignore[no-any-return]
+    return lambda tensors: [torch.autograd.graph.increment_version(each) for each in tensors]
+
+
 @lru_cache(256)
 def _binder(kinds: tuple[ArrayKind | bool, ...]) -> Callable[..., Callable[..., Repeat]]:
-    shared, noted, checks, values, steps = [], [], [], [], []
+    shared, noted, checks, values, written = [], [], [], [], ""
     for place, kind in enumerate(kinds):
         if isinstance(kind, bool):
             values.append(f"encoders[{place}](a{place})" if kind else f"a{place}")
@@ -80,7 +87,7 @@ def _binder(kinds: tuple[ArrayKind | bool, ...]) -> Callable[..., Callable[..., 
         if kind.framework == "torch":
             check += " and not a#.is_conj()" * kind.is_complex
             check += " and not (a#.requires_grad and is_grad_enabled())" * kind.refuses_gradient
-            steps += [f"increment_version(a{place})"] * kind.is_written
+            written += f"a{place}, " * kind.is_written
         checks.append(check.replace("#", str(place)))
         noted.append(("shape# = a#.shape" + _STRIDES[kind.framework] * kind.is_view).replace("#", str(place)))
         shared += [f"{name}{place}" for name in ("kind", "dtype", "device", "alignment")]
@@ -93,7 +100,8 @@ def bind(stream, scratch, encoders, {", ".join(shared)}):
         def repeat({arguments}):
             if not ({" and ".join(checks)}):
                 return False
-            {"; ".join([*steps, f"values = [{', '.join(values)}, *extras]"])}
+            {f"increment_versions(({written}))" if written else ""}
+            values = [{", ".join(values)}, *extras]
             if workspace_bytes:
                 owner, address = scratch(workspace_bytes)
                 values.append(address)
@@ -105,7 +113,7 @@ def bind(stream, scratch, encoders, {", ".join(shared)}):
     scope: dict[str, Any] = {}
     if any(isinstance(kind, ArrayKind) and kind.framework == "torch" for kind in kinds):
         torch = sys.modules["torch"]
-        scope |= {"is_grad_enabled": torch.is_grad_enabled, "increment_version": torch.autograd.graph.increment_version}
+        scope |= {"is_grad_enabled": torch.is_grad_enabled, "increment_versions": _version_incrementer(torch)}
     exec(compile(source, "<gpucheck's launch>", "exec"), scope)
     bind: Callable[..., Callable[..., Repeat]] = scope["bind"]
     return bind

@@ -12,7 +12,7 @@ from gpucheck.diagnose.python_rules import order
 from gpucheck.diagnose.python_rules.hardware import Hardware, TargetGpu
 from gpucheck.diagnose.python_rules.problem import major_minor
 from gpucheck.diagnose.require_option import Requirement
-from gpucheck.machine.model import Facts
+from gpucheck.machine.facts import Facts
 from gpucheck.report.model import Finding
 
 # Findings that only a live run can observe. Every other finding of `probe` follows from its facts.

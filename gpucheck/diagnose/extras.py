@@ -1,7 +1,7 @@
 """Chooses the pip extra of gpucheck that suits this driver and these GPUs."""
 
 from gpucheck.compat.toolkits import FIRST_IN_CUDA_13
-from gpucheck.machine.model import Facts
+from gpucheck.machine.facts import Facts
 from gpucheck.util.install_commands import extra_command
 from gpucheck.util.words import numbers
 

@@ -4,6 +4,7 @@ import os
 from functools import cache
 from typing import TYPE_CHECKING
 
+from gpucheck.machine.warm_up import warm_up
 from gpucheck.util.resource_limits import address_space_bytes, free_descriptors
 from gpucheck.workers.process import Call, Worker, close_all
 
@@ -23,11 +24,11 @@ class EarlyQueries:
 
     def __init__(self, cupy: bool) -> None:
         cuda_worker, nvml_worker, compiler_worker = Worker(), Worker(), Worker()
-        # Imported while those three interpreters start.
+        self.cuda = cuda_worker.start(warm_up, cupy)
+        # Imported only now, since CUDA's start is the longest.
         from gpucheck.cuda import nvrtc
-        from gpucheck.machine import cuda, nvml
+        from gpucheck.machine import nvml
 
-        self.cuda = cuda_worker.start(cuda.warm_up, cupy)
         self.nvml = nvml_worker.start(nvml.read_nvml)
         self.compiler = compiler_worker.start(nvrtc.describe)
 

@@ -36,7 +36,8 @@ from gpucheck.errors import GpucheckError
 from gpucheck.launch import DeviceProfile
 from gpucheck.machine import cuda, host
 from gpucheck.machine.driver_evidence import read_driver_evidence
-from gpucheck.machine.model import Activity, CudaFacts, DeviceFacts, Facts, LaunchError, NvmlFacts
+from gpucheck.machine.facts import Facts
+from gpucheck.machine.model import Activity, CudaFacts, DeviceFacts, LaunchError, NvmlFacts
 from gpucheck.machine.node_model import NodeFacts
 from gpucheck.machine.nvml import read_activity, read_nvml
 from gpucheck.report.model import Check, Device, Finding, Report, finding_of, with_severity

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from gpucheck.compat.profiles import FEATURE_SINCE
 from gpucheck.cuda import driver
 from gpucheck.cuda.driver import CudaError, call
-from gpucheck.errors import GpucheckError
 from gpucheck.launch import DeviceProfile
 from gpucheck.machine.model import CudaFacts, DeviceFacts, Unavailable
 from gpucheck.util.words import dotted
@@ -34,20 +32,6 @@ _NO_TENSOR_CORES = ("GTX 16", "MX450", "MX550", " T400", " T500", " T550", " T60
 _COMPUTE_MODES = {0: "default", 2: "prohibited", 3: "exclusive_process"}
 # Any one of these shows that the GPU does not reach the host over PCIe, as on Jetson, GB10 and GH200.
 _DIRECT_TO_HOST = ("INTEGRATED", "HOST_NATIVE_ATOMIC_SUPPORTED", "PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
-
-
-def warm_up(cupy: bool) -> None:
-    """Run `cuInit` while the bindings are imported.
-
-    Failures are ignored: the job that needs the step meets them again and reports them.
-    """
-    with suppress(CudaError, GpucheckError):
-        driver.begin_init()
-        driver.bindings()
-        if cupy:
-            from gpucheck.machine import cupy_smoke
-
-            cupy_smoke.load()
 
 
 def read_driver() -> CudaFacts:

@@ -6,8 +6,6 @@ from typing import Literal
 
 from gpucheck.launch import DeviceProfile
 from gpucheck.machine.counters import Reading, Sample
-from gpucheck.machine.host_model import DriverEvidence, HostFacts
-from gpucheck.machine.python_model import PythonFacts
 
 FEATURES = ("warp_ops", "fp16", "bf16", "tf32", "fp8", "tensor_cores", "cooperative_launch", "clusters", "async_copy")
 
@@ -200,23 +198,3 @@ class DriverRelease:
 
     release: str
     source: Literal["nvml", "sysfs", "procfs"]
-
-
-@dataclass
-class Facts:
-    """Everything that a run read from the machine.
-
-    It is filled in as the answers arrive, so that an interrupted run keeps what it has.
-    """
-
-    host: HostFacts
-    cuda: CudaFacts | None = None
-    nvml: NvmlFacts | None = None
-    driver: DriverRelease | None = None
-    nvrtc_version: str | None = None
-    cupy_version: str | None = None
-    fitting_extra: str | None = None
-    devices: list[DeviceFacts] = field(default_factory=list)
-    launch_errors: list[LaunchError] = field(default_factory=list)
-    clues: DriverEvidence | None = None  # looked for only when a GPU is missing
-    python: PythonFacts | None = None

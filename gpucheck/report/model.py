@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gpucheck._version import __version__
 from gpucheck.errors import GpucheckError
-from gpucheck.machine.model import Facts
+from gpucheck.machine.facts import Facts
 from gpucheck.machine.node_model import NodeFacts
 from gpucheck.report.codes import CODES, Scope, Severity, Status
 from gpucheck.report.compare_model import Fleet

@@ -10,8 +10,9 @@ from machines import BLACKWELL, KEPLER, KERNEL, PASCAL, RELEASE, SECURE_BOOT, Ma
 
 from gpucheck.diagnose.all_rules import diagnose
 from gpucheck.diagnose.driver_rules.order import missing_gpus
+from gpucheck.machine.facts import Facts
 from gpucheck.machine.host_model import DriverEvidence, HostFacts, KernelModule, PciGpu
-from gpucheck.machine.model import Board, CudaFacts, DeviceFacts, Facts, NvmlFacts
+from gpucheck.machine.model import Board, CudaFacts, DeviceFacts, NvmlFacts
 from gpucheck.report.model import Report
 
 ON = "\x06\0\0\0\x01"

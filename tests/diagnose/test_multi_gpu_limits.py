@@ -10,7 +10,8 @@ from machines import Machine, plug_in_a_card
 
 from gpucheck.diagnose.driver_rules.multi_gpu import communication_limits
 from gpucheck.machine import host
-from gpucheck.machine.model import DeviceFacts, Facts
+from gpucheck.machine.facts import Facts
+from gpucheck.machine.model import DeviceFacts
 
 REDIRECTING, OFF = 0x001D, 0
 

@@ -9,8 +9,8 @@ from environments import BROKEN, healthy
 from installed_command import THREE_CHECKS
 
 from gpucheck.diagnose.all_rules import diagnose
+from gpucheck.machine.facts import Facts
 from gpucheck.machine.host_model import HostFacts
-from gpucheck.machine.model import Facts
 from gpucheck.machine.python_model import Framework, LiveLaunch, PythonFacts
 from gpucheck.report.model import Report
 from gpucheck.report.terminal.screen import write

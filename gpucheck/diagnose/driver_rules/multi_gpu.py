@@ -5,8 +5,8 @@ The source is the troubleshooting chapter of NCCL's user guide. None of these st
 
 from collections.abc import Iterator
 
+from gpucheck.machine.facts import Facts
 from gpucheck.machine.host_model import HostFacts
-from gpucheck.machine.model import Facts
 from gpucheck.report.model import Finding, finding, with_severity
 from gpucheck.util.words import count, size
 

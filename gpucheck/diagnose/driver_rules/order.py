@@ -10,8 +10,8 @@ from gpucheck.diagnose.driver_rules import (
     visibility,
 )
 from gpucheck.diagnose.driver_rules.view import NVML_MISMATCH, NVML_NO_PERMISSION, DriverView
+from gpucheck.machine.facts import Facts
 from gpucheck.machine.host_model import PciGpu
-from gpucheck.machine.model import Facts
 from gpucheck.report.model import Finding, with_severity
 
 _WITHHELD_ERRORS = ("EPERM", "EACCES", "ENOENT")  # from opening a GPU that is withheld from this process on purpose

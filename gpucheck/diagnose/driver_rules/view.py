@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from gpucheck.machine.facts import Facts
 from gpucheck.machine.host_model import DriverEvidence, HostFacts
-from gpucheck.machine.model import Board, CudaFacts, Facts, NvmlFacts
+from gpucheck.machine.model import Board, CudaFacts, NvmlFacts
 from gpucheck.util import words
 
 # What `cuInit` returns.

@@ -7,7 +7,8 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from gpucheck.machine.model import DeviceFacts, Facts
+from gpucheck.machine.facts import Facts
+from gpucheck.machine.model import DeviceFacts
 from gpucheck.machine.node_model import NodeFacts
 from gpucheck.report.model import Check, Device
 from gpucheck.report.terminal.node import node_rows

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rich.console import RenderableType
 
-from gpucheck.machine.model import Facts
+from gpucheck.machine.facts import Facts
 from gpucheck.machine.python_model import Framework, PythonFacts
 from gpucheck.report.terminal.parts import labelled, text
 

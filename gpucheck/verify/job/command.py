@@ -25,6 +25,7 @@ from gpucheck.diagnose.session import Request
 from gpucheck.errors import GpucheckError
 from gpucheck.machine import cuda
 from gpucheck.machine.model import DeviceFacts
+from gpucheck.machine.warm_up import warm_up
 from gpucheck.ranks import ExchangeLost, Job, RankGone, join
 from gpucheck.report.job_model import JobResult
 from gpucheck.report.model import Finding, Report, finding_of
@@ -170,7 +171,7 @@ def _digest(value: object) -> str:
 
 def _visible_gpus() -> list[DeviceFacts]:
     """Return the GPUs that CUDA lists. This runs in a worker, and makes no context."""
-    cuda.warm_up(cupy=False)
+    warm_up(cupy=False)
     return [cuda.read_device(index) for index in range(cuda.read_driver().device_count)]
 
 

@@ -68,6 +68,7 @@ class Fit(NamedTuple):
     effort: float = 1.0  # relative to a plain matrix product of that shape
     output_effort: float = 1.0  # the effort of writing an output, likewise
     plain: bool = False  # one of the few that a default may be, so that new problems seldom wait for the compiler
+    copied: int = 0  # floats that an earlier launch reads and writes again
 
 
 def useful_arithmetic(math: str, device: DeviceProfile) -> list[str]:
@@ -176,7 +177,8 @@ def _cost(fit: Fit, split: int, device: DeviceProfile) -> float:
     )
     working = waves * (area * one_output + _BLOCK)
     summing = _LAUNCH + 4 * fit.tiles * area * split / (device.sm_count * _FLOATS_PER_CLOCK) if split > 1 else 0
-    return float(max(working, steps * _MEMORY_LATENCY / max(tiling.STAGES - 1, 1)) + summing)
+    copying = _LAUNCH + 20 * fit.copied / (device.sm_count * _FLOATS_PER_CLOCK) if fit.copied else 0
+    return float(copying + max(working, steps * _MEMORY_LATENCY / max(tiling.STAGES - 1, 1)) + summing)
 
 
 def _ranked(fits: Iterable[Fit], device: DeviceProfile) -> list[tuple[float, Fit, int]]:

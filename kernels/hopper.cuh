@@ -66,8 +66,10 @@ __device__ __forceinline__ void wgmma_tf32(float* sum, const unsigned (&a)[4], u
     if constexpr (N == 32) ISSUE("32", NAMES_16, "{%16, %17, %18, %19}, %20", SUMS_16(0));
     else if constexpr (N == 64) ISSUE("64", NAMES_32, "{%32, %33, %34, %35}, %36", SUMS_32(0));
     else if constexpr (N == 128) ISSUE("128", NAMES_64, "{%64, %65, %66, %67}, %68", SUMS_32(0), SUMS_32(32));
-    else if constexpr (N == 96) wgmma_tf32<64>(sum, a, b), wgmma_tf32<32>(sum + 32, a, b + 64 * 128 / 16);
-    else wgmma_tf32<128>(sum, a, b), wgmma_tf32<N - 128>(sum + 64, a, b + 128 * 128 / 16);
+    else {
+        constexpr int FIRST = N > 128 ? 128 : 64;
+        wgmma_tf32<FIRST>(sum, a, b), wgmma_tf32<N - FIRST>(sum + FIRST / 2, a, b + FIRST * 128 / 16);
+    }
 }
 
 // Keeps the compiler from moving a use of the sums across this point, where a wgmma may start or have just ended.

@@ -13,6 +13,15 @@ __host__ __device__ constexpr int resident(int threads, int sums, int others = 6
     return by_registers < 1 ? 1 : by_registers < by_threads ? by_registers : by_threads;
 }
 
+// A launch that overlaps may start while the one before it still runs, and must call this before it touches memory.
+// `hands_over` lets the next one start in the same way.
+__device__ __forceinline__ void await_earlier_launch(bool hands_over) {
+#if GPUCHECK_TIER >= 90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (hands_over) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // One float, or four that are aligned at both ends. Where `valid` is false nothing is read, and zeros arrive.
 template <int FLOATS>
 __device__ __forceinline__ void copy_async(float* to, const float* from, bool valid = true) {

@@ -5,7 +5,9 @@
 
 constexpr int WARPS = (BM / WM) * (BN / WN), THREADS = 32 * WARPS * SLICES, SLICE = BK / SLICES;
 
-#if TENSOR_CORES
+#if THIN
+#include "thin_tile.cuh"
+#elif TENSOR_CORES
 // In each 16 x 8 piece, a lane holds two neighbours in each of rows lane / 4 and lane / 4 + 8.
 struct WarpTile {
     static constexpr int M = WM / 16, N = WN / 2;

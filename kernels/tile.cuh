@@ -2,6 +2,10 @@
 #pragma once
 #include "pipeline.cuh"
 
+#ifndef THIN
+#define THIN 0
+#endif
+
 // The padding keeps a warp's reads, and the writes that transpose, free of bank conflicts.
 template <int ROWS_, int DEPTH_, bool DEPTH_INNER_>
 struct Tile {
@@ -13,17 +17,17 @@ struct Tile {
 };
 
 // Loads tiles from row `top` of a matrix that is `rows` x `depth`, or the transpose of that. Past its edges lie zeros.
-// Tensor cores take either layout as it comes. FMA needs the rows inner, and gets them a float at a time if it must.
+// Tensor cores and thin tiles take either layout. Other FMA needs the rows inner, and may get them a float at a time.
 template <int ROWS, int DEPTH, bool DEPTH_INNER, int THREADS>
 class MatrixLoader {
-    static constexpr bool TRANSPOSES = DEPTH_INNER && !TENSOR_CORES;
+    static constexpr bool TRANSPOSES = DEPTH_INNER && !TENSOR_CORES && !THIN;
     static constexpr int INNER = DEPTH_INNER ? DEPTH : ROWS, OUTER = DEPTH_INNER ? ROWS : DEPTH;
     // So many threads share each line of the source.
     static constexpr int LANES = !TRANSPOSES ? INNER / 4 : INNER % 8 ? INNER & -INNER : 8, LINES = THREADS / LANES;
     static_assert(LINES > 0, "a line needs more threads than the block has");
 
   public:
-    typedef Tile<ROWS, DEPTH, DEPTH_INNER && TENSOR_CORES> Layout;
+    typedef Tile<ROWS, DEPTH, DEPTH_INNER && !TRANSPOSES> Layout;
     static constexpr bool CAN_BE_PLAIN = true;
 
     __device__ MatrixLoader(const float* matrix, int rows, int depth, int top)
@@ -120,6 +124,7 @@ __device__ __forceinline__ void mma_tf32(float* sum, const float (&a)[4], float 
 #endif
 }
 
+__device__ __forceinline__ void store_aligned(float* to, const float (&v)[1]) { *to = v[0]; }
 __device__ __forceinline__ void store_aligned(float* to, const float (&v)[2]) {
     *(float2*)to = make_float2(v[0], v[1]);
 }

@@ -2,25 +2,26 @@
 // tensor cores busy, and each block goes on from tile to tile.
 //
 // In TF32, wgmma reads an operand from shared memory only if its depth is contiguous. That is the "wide" operand here:
-// B if it is transposed, and otherwise A, which gives C transposed. The other passes through registers, in any layout.
+// B if a warp takes 16 rows, and otherwise A, which gives C transposed. The other passes through registers, in any layout.
 // The tensor maps round both to TF32 as they are copied.
 #pragma once
 #include "hopper.cuh"
 #include "tile_order.cuh"
 
-static_assert(BK == 32 && (TRANSPOSE_B || !TRANSPOSE_A), "one operand needs rows of 128 bytes of depth");
+constexpr bool B_IS_WIDE = WM == 16;
+static_assert(BK == 32 && (B_IS_WIDE ? TRANSPOSE_B : !TRANSPOSE_A), "the wide operand needs rows of 128 bytes of depth");
 static_assert(STAGES > 1, "a stage is given back only once the next has begun");
 
-constexpr int WIDE = TRANSPOSE_B ? BN : BM, NARROW = TRANSPOSE_B ? BM : BN, WARPS = NARROW / 16;
-constexpr bool NARROW_DEPTH_INNER = TRANSPOSE_B && !TRANSPOSE_A;
+constexpr int WIDE = B_IS_WIDE ? BN : BM, NARROW = B_IS_WIDE ? BM : BN, WARPS = NARROW / 16;
+constexpr bool NARROW_DEPTH_INNER = B_IS_WIDE ? !TRANSPOSE_A : TRANSPOSE_B;
 constexpr bool TRADES_REGISTERS = WIDE * NARROW == 256 * 128;  // an even share, 168, is too few for these sums
 constexpr unsigned WIDE_BYTES = 128 * WIDE, STAGE_BYTES = 128 * (WIDE + NARROW);
 
 // Which of the narrow operand's rows a lane takes for the first or second half of its fragment. Any order will do, and
-// these are free of bank conflicts.
+// these are free of bank conflicts. Where they are C's columns, the two are neighbours.
 __device__ __forceinline__ int narrow_row(int half) {
     const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4;
-    if (NARROW_DEPTH_INNER) return 16 * warp + group + 8 * half;
+    if (NARROW_DEPTH_INNER) return 16 * warp + (B_IS_WIDE ? group + 8 * half : 2 * group + (half ^ group / 4));
     return 32 * (warp / 2) + 8 * (warp % 2) + 16 * (group / 2 % 2) + 4 * (group / 4) + 2 * (group % 2) + half;
 }
 
@@ -82,14 +83,16 @@ __device__ __forceinline__ void consume(Ring& ring, const float* stages, int ste
 
 template <class Output>
 __device__ __forceinline__ void store(const float (&sum)[WIDE / 2], Corner at, const Output& to) {
+    const bool swapped = narrow_row(1) < narrow_row(0);
 #pragma unroll
     for (int piece = 0; piece < WIDE / 8; ++piece)
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const int wide = 8 * piece + threadIdx.x % 4 * 2;
             const float* own = sum + 4 * piece;
-            if (TRANSPOSE_B) to.store(at.top + narrow_row(i), to.columns(at.left + wide), {own[2 * i], own[2 * i + 1]});
-            else to.store(at.top + wide + i, to.columns(at.left + narrow_row(0)), {own[i], own[i + 2]});
+            if (B_IS_WIDE) to.store(at.top + narrow_row(i), to.columns(at.left + wide), {own[2 * i], own[2 * i + 1]});
+            else to.store(at.top + wide + i, to.columns(at.left + (narrow_row(0) & ~1)),
+                          {swapped ? own[i + 2] : own[i], swapped ? own[i] : own[i + 2]});
         }
 }
 
@@ -106,6 +109,7 @@ __device__ __forceinline__ void wgmma_product(int m, int n, int k, Copy copy, co
         fence_barriers();
     }
     __syncthreads();
+    await_earlier_launch(true);
 
     const Share share(k, 32);
     const unsigned tiles = cdiv(m, BM) * cdiv(n, BN);

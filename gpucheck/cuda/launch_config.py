@@ -11,7 +11,8 @@ from gpucheck.cuda import driver
 from gpucheck.cuda.driver import CudaError, call
 from gpucheck.spec.plan import Step, cluster_violation
 
-_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4  # of CUlaunchAttributeID
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6  # of CUlaunchAttributeID
+_OVERLAPS_IN_GRAPHS_SINCE = (12, 3)
 _PORTABLE_CLUSTER_BLOCKS = 8
 
 
@@ -41,6 +42,8 @@ def launch_config(step: Step) -> LaunchConfig:
     """Return the configuration, on the default stream, of a step that `fitted` has accepted."""
     wanted = [_Attribute(_CLUSTER_DIMENSION, 0, step.cluster)] if step.cluster else []
     wanted += [_Attribute(_COOPERATIVE, 0, (1,))] if step.cooperative else []
+    if step.overlaps and (driver.api_version() or ()) >= _OVERLAPS_IN_GRAPHS_SINCE:
+        wanted.append(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
     attributes = (_Attribute * len(wanted))(*wanted) if wanted else None
     return LaunchConfig((*step.grid, *step.block), step.shared_bytes, None, attributes, len(wanted))
 

@@ -15,7 +15,7 @@ from gpucheck.launch import DeviceProfile
 from gpucheck.spec import structs, tensor_map
 from gpucheck.spec.args import Buffer, Constant, Scalar, Workspace
 from gpucheck.spec.kernel_spec import KernelSpec
-from gpucheck.spec.plan import Launch, Parameter, Plan, Routine, Step
+from gpucheck.spec.plan import Launch, OverlappingLaunch, Parameter, Plan, Routine, Step
 from gpucheck.spec.space import Config, Namespace, Value, is_identifier, plain
 from gpucheck.spec.strides import Stride, StrideValue
 from gpucheck.spec.user_function import call_user
@@ -179,7 +179,8 @@ class BoundProblem:
             raise bad_kernel(f"`cooperative` gave {launch.cooperative!r}, where True or False is needed.")
         cluster = () if launch.cluster is None else _dims("cluster", launch.cluster)
         grid, block = _dims("grid", launch.grid), _dims("block", launch.block)
-        return Step(function, grid, block, shared, args, bool(launch.cooperative), cluster)
+        overlaps = isinstance(launch, OverlappingLaunch) and "clusters" in self.device.features  # both came with 9.0
+        return Step(function, grid, block, shared, args, bool(launch.cooperative), cluster, overlaps)
 
     def _launch_argument(self, given: object) -> Parameter:
         if isinstance(given, tensor_map.TensorMap):

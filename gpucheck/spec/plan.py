@@ -38,6 +38,10 @@ class Launch:
     cluster: Dims | None = None
 
 
+class OverlappingLaunch(Launch):
+    """A built-in kernel's launch that may start before the one ahead of it ends, and waits for that one itself."""
+
+
 @dataclass(frozen=True)
 class Step:
     """One launch of a plan."""
@@ -49,11 +53,13 @@ class Step:
     args: tuple[Parameter, ...]
     cooperative: bool = False
     cluster: tuple[int, ...] = ()  # empty if the description gives none
+    overlaps: bool = False
 
     @property
     def attributes(self) -> list[str]:
         """What sets it apart from a plain launch, as text for a stored entry's binding."""
-        return ["cooperative"] * self.cooperative + [f"cluster={self.cluster}"] * bool(self.cluster)
+        cluster = [f"cluster={self.cluster}"] * bool(self.cluster)
+        return ["cooperative"] * self.cooperative + cluster + ["overlaps"] * self.overlaps
 
 
 def cluster_violation(grid: Sequence[int], cluster: Sequence[int]) -> str | None:

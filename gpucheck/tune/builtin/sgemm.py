@@ -1,10 +1,10 @@
 """The built-in row-major matrix product C = alpha op(A) op(B) + beta C.
 
-It takes one launch, or two and a workspace when k is split to fill the GPU.
+It takes one launch. A split of k to fill the GPU, or a copy of an operand for wgmma, adds a launch and a workspace.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,16 +12,17 @@ from gpucheck.cuda.cublas import Gemm, RowMajorSgemm
 from gpucheck.launch import DeviceProfile, cdiv
 from gpucheck.spec.args import In, InOut, Out, Scalar, Workspace
 from gpucheck.spec.dtypes import Array
-from gpucheck.spec.plan import Launch
+from gpucheck.spec.plan import Launch, OverlappingLaunch
 from gpucheck.spec.space import Config
-from gpucheck.spec.tensor_map import TensorMap
+from gpucheck.spec.tensor_map import OperandMap, TensorMap
 from gpucheck.tune.builtin import tiling as tilings
 from gpucheck.tune.builtin.tiling import LARGEST_SIZE, SPLITS, Fit, Tiling
 from gpucheck.tune.kernel import Builtin
 from gpucheck.util.files import shipped_kernel
 from gpucheck.util.threads import in_parts
 
-_SHAPES_TRIED = {"fma": 10, "mma": 6, "wgmma": 8}
+_SHAPES_TRIED = {"fma": 10, "mma": 6, "wgmma": 8, "thin": 6}
+_SIDES = range(32, 257, 32)
 _SIZES = ((67, 45, 129), (32, 256, 5120), (589, 512, 256), (1024, 1024, 1024), (4096, 4096, 4096))
 
 
@@ -49,57 +50,102 @@ def _reference(*given: Any, p: Any) -> Array:
     return result + given[-1] * given[0] if p.accumulate else result
 
 
-def _wgmma_tilings(p: Any, device: DeviceProfile) -> Iterator[Tiling]:
-    """Yield the tilings that use wgmma.
+class _Operand(NamedTuple):
+    """A or B as a number of rows of k terms each, and how wgmma gets it."""
 
-    Bulk copies need rows that are multiples of 16 bytes, and one operand must have k as its inner dimension.
-    """
-    rows = (p.m if p.trans_a else p.k, p.k if p.trans_b else p.n)
-    if not any(size % 4 for size in rows) and (p.trans_b or not p.trans_a):
-        yield from tilings.wgmma_products(p.trans_b, device)
+    name: str
+    rows: int
+    is_depth_inner: bool
+    is_copied: bool
+
+    @property
+    def can_be_wide(self) -> bool:
+        return self.is_depth_inner or self.is_copied
+
+
+def _operands(p: Any) -> tuple[_Operand, _Operand]:
+    """Bulk copies need lines that are multiples of 16 bytes, and one operand must have k as its inner dimension."""
+    a, b = (
+        _Operand(name, rows, is_depth_inner, (p.k if is_depth_inner else rows) % 4 > 0)
+        for name, rows, is_depth_inner in (("a", p.m, not p.trans_a), ("b", p.n, p.trans_b))
+    )
+    if a.can_be_wide or b.can_be_wide:
+        return a, b
+    return a._replace(is_copied=p.m < p.n), b._replace(is_copied=p.m >= p.n)
+
+
+def _wgmma_tilings(p: Any, device: DeviceProfile) -> Iterator[Tiling]:
+    a, b = _operands(p)
+    if p.k >= 32 or not (a.is_copied or b.is_copied):  # or the copy would be mostly padding
+        for wide in (b, a):
+            yield from tilings.wgmma_products(wide is b, device, _SIDES if wide.can_be_wide else ())
 
 
 def _fit(tiling: Tiling, p: Any, plain: bool = False) -> Fit:
     tiles = cdiv(p.m, tiling.BM) * cdiv(p.n, tiling.BN)
     if tiling.ALGORITHM == "wgmma":
-        return Fit(tiling, tiles, tilings.wgmma_bytes(tiling), p.k)
+        copied = sum(each.rows * p.k for each in _operands(p) if each.is_copied)
+        return Fit(tiling, tiles, tilings.wgmma_bytes(tiling), p.k, copied=copied)
     return Fit(tiling, tiles, tilings.product_bytes(tiling, not p.trans_a, p.trans_b), p.k, plain=plain)
 
 
 def fits(p: Any, math: str, device: DeviceProfile) -> Iterator[Fit]:
-    """Yield every tiling that suits the problem, its math mode and the device."""
+    """Yield every tiling that suits the problem, its math mode and the device, but for the thin ones."""
     tensor_cores = "tensor-cores" in tilings.useful_arithmetic(math, device)
     yield from (_fit(each, p, plain) for each, plain in tilings.products("mma" if tensor_cores else "fma", device))
     yield from (_fit(each, p) for each in _wgmma_tilings(p, device) if tensor_cores)
 
 
+def _thin_fits(p: Any, device: DeviceProfile) -> list[Fit]:
+    return [_fit(each, p) for each in tilings.thin_products(p.m, p.n, device)]
+
+
 def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
-    return tilings.shortlist(fits(p, p.math, device), _SHAPES_TRIED, device)
+    """The thin tilings are ranked apart, since the estimate does not know that memory limits such a product."""
+    groups = fits(p, p.math, device), _thin_fits(p, device)
+    return [config for each in groups for config in tilings.shortlist(each, _SHAPES_TRIED, device)]
+
+
+def _defines(c: Any, p: Any) -> Config:
+    is_wgmma, (a, b) = c.ALGORITHM == "wgmma", _operands(p)
+    return {
+        "TENSOR_CORES": "mma" in c.ALGORITHM,
+        "WGMMA": is_wgmma,
+        "THIN": c.ALGORITHM == "thin",
+        "TRANSPOSE_A": not a.can_be_wide if is_wgmma else p.trans_a,
+        "TRANSPOSE_B": b.can_be_wide if is_wgmma else p.trans_b,
+    }
 
 
 def _launches(c: Any, p: Any, device: DeviceProfile) -> list[Launch]:
-    fit = _fit(Tiling.of(c), p)
-    function = "sgemm_wgmma" if c.ALGORITHM == "wgmma" else "sgemm"
-    blocks, threads = tilings.blocks_and_threads(fit, device)
-    inputs: list[object] = ["a", "b"]
+    fit, size, depth = _fit(Tiling.of(c), p), p.m * p.n, cdiv(p.k, 32) * 32
+    # The workspace holds each split's partial sums, and then the copies.
+    floats = cdiv(c.SPLIT * size, 32) * 32 if c.SPLIT > 1 else 0
+    launches: list[Launch] = []
+    function, inputs = "sgemm", list[object]("ab")
     if c.ALGORITHM == "wgmma":
-        boxes = {"a": 32 if p.trans_a else c.BM, "b": c.BN if p.trans_b else 32}
-        inputs = [TensorMap(name, box=(rows, 32), swizzle=128, round_to_tf32=True) for name, rows in boxes.items()]
+        function, inputs = "sgemm_wgmma", []
+        for each, side in zip(_operands(p), (c.BM, c.BN), strict=True):
+            layout: dict[str, Any] = {"box": (side if each.can_be_wide else 32, 32), "swizzle": 128}
+            if not each.is_copied:
+                inputs += [TensorMap(each.name, **layout, round_to_tf32=True)]
+                continue
+            place: dict[str, Any] = {"shape": (each.rows, depth), "workspace_offset": 4 * floats}
+            inputs += [OperandMap(each.name, **layout, **place, round_to_tf32=True)]
+            args = [np.int64(floats), each.name, *map(np.int32, (each.rows, p.k, each.is_depth_inner))]
+            floats += each.rows * depth
+            grid = cdiv(each.rows, 128) * depth // 32
+            launches += [OverlappingLaunch("sgemm_copy", grid=grid, block=256, args=[Workspace(4 * floats), *args])]
 
-    def multiply(*args: object) -> Launch:
-        sizes = map(np.int32, (p.m, p.n, p.k))
-        return Launch(function, grid=(blocks, c.SPLIT), block=threads, shared=fit.shared_bytes, args=[*args, *sizes])
-
-    scales = ["alpha", "beta" if p.accumulate else np.float32(0)]
-    if c.SPLIT == 1:
-        return [multiply("c", *inputs, *scales)]
-    partial_sums = Workspace(4 * c.SPLIT * p.m * p.n)
-    return [
-        multiply(partial_sums, *inputs, np.float32(1), np.float32(0)),
-        tilings.elementwise_launch(
-            "sgemm_sum", p.m * p.n, ["c", partial_sums, *scales, np.int64(p.m * p.n), np.int32(c.SPLIT)], device
-        ),
-    ]
+    blocks, threads = tilings.blocks_and_threads(fit, device)
+    scales, partial_sums = ["alpha", "beta" if p.accumulate else np.float32(0)], Workspace(4 * floats)
+    args = ["c", *inputs, *scales] if c.SPLIT == 1 else [partial_sums, *inputs, np.float32(1), np.float32(0)]
+    args += map(np.int32, (p.m, p.n, p.k))
+    launches += [OverlappingLaunch(function, grid=(blocks, c.SPLIT), block=threads, shared=fit.shared_bytes, args=args)]
+    if c.SPLIT > 1:
+        args = ["c", partial_sums, *scales, np.int64(size), np.int32(c.SPLIT)]
+        launches += [OverlappingLaunch(**vars(tilings.elementwise_launch("sgemm_sum", size, args, device)))]
+    return launches
 
 
 sgemm = Builtin(
@@ -107,22 +153,15 @@ sgemm = Builtin(
     source=shipped_kernel("sgemm.cu"),
     params={
         "ALGORITHM": list(_SHAPES_TRIED),
-        "BM": [32, 64, 128, 256],
-        "BN": [32, 64, 128, 256],
-        "BK": [8, 16, 32, 64],
-        "WM": [16, 32, 64, 128, 256],
-        "WN": [16, 32, 64, 128, 256],
-        "SLICES": [1, 2, 4],
+        **{name: [4, 8, 16, *_SIDES] for name in ("BM", "BN")},
+        "BK": [8, 16, 32, 64, 128],
+        **{name: [4, 8, 16, 48, *_SIDES] for name in ("WM", "WN")},
+        "SLICES": [1, 2, 4, 8],
         "STAGES": [1, 2, 3, 4, 8],
         "SPLIT": SPLITS,
     },
     candidates=_candidates,
-    defines=lambda c, p: {
-        "TENSOR_CORES": c.ALGORITHM != "fma",
-        "WGMMA": c.ALGORITHM == "wgmma",
-        "TRANSPOSE_A": p.trans_a,
-        "TRANSPOSE_B": p.trans_b,
-    },
+    defines=_defines,
     launches=_launches,
     args=_args,
     reference=_reference,

@@ -105,11 +105,20 @@ def products(algorithm: str, device: DeviceProfile) -> Iterator[tuple[Tiling, bo
                 yield tiling, square and depth == 16
 
 
+def thin_products(m: int, n: int, device: DeviceProfile) -> Iterator[Tiling]:
+    """Yield the tilings of kernels/thin_tile.cuh, if the result has few enough rows or columns."""
+    if few := next((each for each in (4, 8, 16) if each >= min(m, n)), None):
+        for (many, depth), slices, stages in product(((32, 128), (64, 128), (64, 64), (128, 64)), (4, 8), (3, 4)):
+            bm, bn = (few, many) if m <= n else (many, few)
+            yield Tiling("thin", bm, bn, depth, bm, bn, slices, pipelines(device, (depth, stages))[0][1])
+
+
 def tile_floats(tiling: Tiling, rows: int, depth: int, depth_inner: bool) -> int:
     """Return `Tile::SIZE` of kernels/tile.cuh, for a source of that layout."""
-    if tiling.arithmetic != "tensor-cores":
-        return depth * (rows + 4)
-    return rows * (depth + 4) if depth_inner else depth * (rows + 8)
+    tensor_cores = tiling.arithmetic == "tensor-cores"
+    if depth_inner and (tensor_cores or tiling.ALGORITHM == "thin"):
+        return rows * (depth + 4)
+    return depth * (rows + (8 if tensor_cores else 4))
 
 
 def product_bytes(tiling: Tiling, a_depth_inner: bool, b_depth_inner: bool) -> int:
@@ -119,11 +128,13 @@ def product_bytes(tiling: Tiling, a_depth_inner: bool, b_depth_inner: bool) -> i
     return 4 * max(tiling.STAGES * (a + b), (tiling.SLICES - 1) * tiling.BM * tiling.BN)
 
 
-def wgmma_products(b_is_wide: bool, device: DeviceProfile) -> Iterator[Tiling]:
+def wgmma_products(
+    b_is_wide: bool, device: DeviceProfile, wides: Iterable[int] = (32, 64, 128, 256)
+) -> Iterator[Tiling]:
     """Yield the tilings of kernels/wgmma_product.cuh, whose instructions exist on capability 9.0 alone."""
     if device.capability != (9, 0) or "clusters" not in device.features:
         return
-    for wide, narrow, (depth, stages) in product((32, 64, 128, 256), (64, 128), pipelines(device, (32, 4), (32, 8))):
+    for wide, narrow, (depth, stages) in product(wides, (64, 128), pipelines(device, (32, 4), (32, 8))):
         bm, bn, wm, wn = (narrow, wide, 16, wide) if b_is_wide else (wide, narrow, wide, 16)
         yield Tiling("wgmma", bm, bn, depth, wm, wn, 1, stages)
 

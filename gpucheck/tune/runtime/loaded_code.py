@@ -70,7 +70,7 @@ class LoadedCode:
             if mismatch := signature_mismatch(step.function, function, list(sizes)):
                 raise bad_kernel(f"{mismatch}.")
         kernel = ctypes.c_void_p.from_param(int(function))
-        if not step.attributes:
+        if not (step.cooperative or step.cluster):
             self._plain[step.function, sizes] = kernel, step.shared_bytes
         return step, kernel
 

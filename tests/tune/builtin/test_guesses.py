@@ -17,7 +17,7 @@ ENGINES = ["engine"] * 6
     ("op", "math", "arch", "problem", "algorithms"),
     [
         ("sgemm", "tf32", "sm_90", CUBE, ["default", "wgmma"]),
-        ("sgemm", "tf32", "sm_90", {**CUBE, "k": 2047}, ["default"]),
+        ("sgemm", "tf32", "sm_90", {**CUBE, "k": 2047}, ["default", "wgmma"]),
         ("sgemm", "tf32", "sm_80", CUBE, ["default"]),
         ("sgemm", "fp32", "sm_90", CUBE, ["default"]),
         ("sgemm", "tf32", "sm_90", {"m": 64, "n": 64, "k": 128}, []),

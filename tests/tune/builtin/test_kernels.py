@@ -25,19 +25,40 @@ def algorithms(configs):
 def test_sgemm_is_exact_on_partial_tiles_in_every_layout(math, trans_a, trans_b):
     layout = {"trans_a": trans_a, "trans_b": trans_b}
     configs = one_of_each(instance_of("sgemm", math, m=260, n=276, k=100, **layout), 1, 3)
-    on_hopper = {"mma"} if trans_a and not trans_b else {"mma", "wgmma"}
-    assert algorithms(configs) == (on_hopper if math == "tf32" else {"fma"})
+    assert algorithms(configs) == ({"mma", "wgmma"} if math == "tf32" else {"fma"})
     for accumulate in (False, True):
         check_exactly(instance_of("sgemm", math, sms=2, m=260, n=276, k=100, accumulate=accumulate, **layout), configs)
-    check_exactly(instance_of("sgemm", math, m=4, n=4, k=4, **layout), configs)
+    check_exactly(instance_of("sgemm", math, m=4, n=8, k=4, **layout), configs)
     unmapped = [each for each in configs if each["ALGORITHM"] != "wgmma"]
     for (m, n, k), offset in (((1, 1, 1), 0), ((33, 31, 131), 0), ((13, 1, 97), 8), ((64, 68, 64), 4)):
         check_exactly(instance_of("sgemm", math, m=m, n=n, k=k, **layout), unmapped, offset)
 
 
+LAYOUTS = pytest.mark.parametrize(("trans_a", "trans_b"), list(product((False, True), repeat=2)))
+
+
+@LAYOUTS
+@pytest.mark.parametrize(("m", "n"), [(1, 150), (132, 13)])
+def test_a_thin_product_is_exact_in_every_layout(m, n, trans_a, trans_b):
+    layout = {"m": m, "n": n, "trans_a": trans_a, "trans_b": trans_b}
+    configs = [each for each in one_of_each(instance_of("sgemm", k=900, **layout), 1, 3) if each["ALGORITHM"] == "thin"]
+    for k, offset, accumulate in ((900, 0, False), (131, 0, True), (4, 4, False)):
+        check_exactly(instance_of("sgemm", k=k, accumulate=accumulate, **layout), configs, offset)
+
+
+@pytest.mark.parametrize(("trans_a", "trans_b"), [(False, False), (True, True)])
+def test_wgmma_copies_operands_with_odd_lines(trans_a, trans_b):
+    instance = instance_of("sgemm", "tf32", m=131, n=133, k=67, trans_a=trans_a, trans_b=trans_b)
+    base = {"ALGORITHM": "wgmma", "BK": 32, "SLICES": 1, "STAGES": 4}
+    tiles = [(96, 64, 96, 16, 1), (64, 160, 16, 160, 2)]
+    configs = [base | dict(zip(("BM", "BN", "WM", "WN", "SPLIT"), each, strict=True)) for each in tiles]
+    assert [step.function for step in instance.plan(configs[0]).steps] == ["sgemm_copy", "sgemm_copy", "sgemm_wgmma"]
+    check_exactly(instance, configs)
+
+
 @pytest.mark.parametrize("trans_b", [False, True])
 def test_the_widest_wgmma_goes_round_its_stages_and_on_to_further_tiles(trans_b):
-    instance = instance_of("sgemm", "tf32", sms=1, m=516, n=520, k=164, trans_b=trans_b)
+    instance = instance_of("sgemm", "tf32", sms=1, m=508, n=500, k=164, trans_b=trans_b)
     widest = max(instance.listed.values(), key=lambda c: (c["ALGORITHM"] == "wgmma", c["BM"] * c["BN"]))
     assert widest["BM"] * widest["BN"] == 256 * 128
     check_exactly(instance, [widest])

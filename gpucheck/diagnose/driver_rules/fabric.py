@@ -11,6 +11,7 @@ from gpucheck.report.model import Finding, finding
 _WITHOUT_NVSWITCH = re.compile(
     r"GeForce|RTX|PCIe|NVL\b|Quadro|TITAN|\b(?:L4|L20|L40S?|A2|A10G?|A16|A30|A40|T4)\b", re.I
 )
+NOT_INITIALISED = "The NVSwitch fabric is not initialised, so CUDA cannot start."
 _START = "sudo systemctl enable --now nvidia-fabricmanager"
 _RETRY = "Retry in a minute. If nothing changes, read: sudo journalctl -u nvidia-fabricmanager"
 _BOOT_S = 480  # training the links takes from under a minute to several minutes
@@ -29,7 +30,7 @@ def not_ready(view: DriverView) -> Finding | None:
             f"(`nvidia-smi conf-compute -srs 1`). Otherwise reboot, and if it repeats read: {READ_LOG}"
         )
         return finding("gpu-init-failed", message, fix, cuda_error=view.code)
-    message = "The NVSwitch fabric is not initialised, so CUDA cannot start."
+    message = NOT_INITIALISED
     branch, exact = (release or "BRANCH").partition(".")[0], release or "VERSION"
     fix = view.with_command(
         f"Install and start nvidia-fabricmanager at exactly the driver's version{f', {release}' if release else ''}",

@@ -17,6 +17,7 @@ _START_WITH_GPUS = {
     "apptainer": "Start the container with `apptainer exec --nv`.",
     "kubernetes": "Give the container the resource limit `nvidia.com/gpu: 1`, and NVIDIA's runtimeClassName if any.",
 }
+NO_COMPUTE_LIBRARIES = "This container was given the GPU without the driver's compute libraries"
 
 
 def command_to_avoid(view: DriverView, library: str | None) -> str | None:
@@ -96,7 +97,7 @@ def lacks_compute(view: DriverView) -> Finding | None:
     state = f"NVIDIA_DRIVER_CAPABILITIES is {asked!r}" if asked else "NVIDIA_DRIVER_CAPABILITIES is not set"
     return finding(
         "container-no-compute-capability",
-        f"This container was given the GPU without the driver's compute libraries ({state}).",
+        f"{NO_COMPUTE_LIBRARIES} ({state}).",
         "Start it with the variable NVIDIA_DRIVER_CAPABILITIES=compute,utility. Setting it inside has no effect.",
     )
 

@@ -9,6 +9,7 @@ from gpucheck.machine.model import DeviceFacts
 from gpucheck.report.model import Finding, finding, with_severity
 from gpucheck.util import words
 
+NO_MIG_INSTANCE = "MIG mode is on, and there is no instance here for CUDA to use."
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 # The driver reads an index as strtol does, ignoring what follows it, and stops at the first entry that names no GPU.
 _INDEX = re.compile(r"\s*([+-]?[0-9]{1,18})")
@@ -91,7 +92,7 @@ def empty_mig(view: DriverView) -> Finding | None:
     # By UUID, since a container or a job numbers its GPUs afresh.
     off = f"sudo nvidia-smi -i {shlex.quote(','.join(each.uuid or '' for each in empty))} -mig 0"
     listed = ", ".join(str(each.index) for each in empty)
-    message = f"GPU {listed} of nvidia-smi's list: MIG mode is on, and there is no instance here for CUDA to use."
+    message = f"GPU {listed} of nvidia-smi's list: {NO_MIG_INSTANCE}"
     fix = f"Create instances with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off: {off}"
     if view.host.container:
         fix = (

@@ -112,13 +112,18 @@ class Interval:
         return found
 
 
-def counter_findings(run: Interval, index: int, uuid: str | None) -> list[Finding]:
+def gpu_subject(index: int | None) -> str:
+    """Return a GPU as the subject of a sentence. A pasted text need not say which one it was."""
+    return "A GPU" if index is None else f"GPU {index}"
+
+
+def counter_findings(run: Interval, index: int | None, uuid: str | None) -> list[Finding]:
     """Return the findings that the counters support, the most serious first."""
     rules = (_off_bus, _memory, _recovery, _xids, _unreadable, _corrected, _replays, _throttling)
     faults = sorted((fault for rule in rules for fault in rule(run)), key=lambda fault: fault.doubtful)
     found = []
     for code, what, fix, evidence, doubtful in faults:
-        each = finding(code, f"GPU {index} {what}.", for_gpu(fix, uuid), device=uuid, **evidence)
+        each = finding(code, f"{gpu_subject(index)} {what}.", for_gpu(fix, uuid), device=uuid, **evidence)
         found.append(with_severity(each) if doubtful else each)
     return found
 

@@ -90,6 +90,12 @@ def cuda_failure(device: DeviceFacts, code: int, text: str) -> Finding:
     return finding(name, f"GPU {device.index} {state}: {text}.", fix, device=device.uuid, cuda_error=code)
 
 
+def known_failure(code: int) -> Finding:
+    """Return the finding for a CUDA error that has one meaning, on a GPU of which nothing is known."""
+    name, state, fix = _BY_CODE[code]
+    return finding(name, f"A GPU {state}.", fix, cuda_error=code)
+
+
 def unless_start_was_refused(found: Finding, code: int | None) -> Finding:
     """Return `found`, a reason for missing GPUs, unless it rests only on a `code` of `cuInit` that shows no fault."""
     rests_on_code = found.code in ("gpu-init-failed", "mps-failed") and not found.evidence.get("log")

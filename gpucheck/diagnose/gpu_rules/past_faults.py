@@ -11,6 +11,7 @@ from gpucheck.diagnose.gpu_rules import xid_catalogue as catalogue
 from gpucheck.machine.kernel_log import OFF_BUS_XID, RECOVERY_XID, LogEvent, slot_of
 from gpucheck.report.model import Finding, finding, with_severity
 
+NO_RESET = "Nothing shows a reset since."
 _RECORD_RESET = (
     "This driver keeps no sign of a reset, so after one, record it: "
     "sudo sh -c 'echo GPU reset executed: UUID > /dev/kmsg'"
@@ -134,7 +135,7 @@ def _xid_finding(event: LogEvent, gpu: LoggedGpu) -> Finding:
         message += " The driver now asks for no recovery, so it may be over."
         fix, certain = f"Nothing, if the GPU has been reset since. Otherwise: {fix}", False
     elif certain:
-        message += " Nothing shows a reset since."
+        message += f" {NO_RESET}"
         if "UUID" in fix and (gpu.uuid or "").startswith("GPU-") and gpu.counters:
             fix += "" if "recovery_action" in gpu.counters else f" {_RECORD_RESET}"
     found = finding(code, message, catalogue.for_gpu(fix, gpu.uuid), device=gpu.uuid, **_evidence(event))
@@ -189,7 +190,7 @@ def _switch_faults(events: Sequence[LogEvent], gpus: Sequence[LoggedGpu]) -> Ite
         # Resetting a GPU takes its links down, which the switch can log as fatal.
         later = events[events.index(event) :]
         doubtful = needs_no_recovery or any(each.kind == "reset" or each.recovery_action == 0 for each in later)
-        ending = "The GPUs now need no recovery, so it may be over." if doubtful else "Nothing shows a reset since."
+        ending = "The GPUs now need no recovery, so it may be over." if doubtful else NO_RESET
         message = f"{subject} the fatal SXid {event.number}{_when(event)}. {ending}"
         found = finding("sxid-error", message, _RESET_FABRIC, device=None, **_evidence(event))
         yield with_severity(found) if doubtful else found

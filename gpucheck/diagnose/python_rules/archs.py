@@ -96,7 +96,7 @@ def _missing_from_framework(framework: Framework, gpu: TargetGpu, hardware: Hard
     # Vendors' and users' own builds often carry PTX. PyTorch's, which have the tag, do not.
     cuda, first = major_minor(framework.cuda), FIRST_TOOLKIT.get((gpu.capability[0], 0))
     if cuda and first and cuda < first and framework.name == "torch" and "+cu" in (framework.version or ""):
-        reason = f"CUDA {dotted(cuda)} has no cubins for that GPU, and its binaries could not be read for PTX."
+        reason = f"CUDA {dotted(cuda)} has no cubins for that GPU, and whether it has PTX is not known."
         return MissingCode(Verdict(None, None, reason, "gpu-newer"))
     return None
 

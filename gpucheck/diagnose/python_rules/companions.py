@@ -96,7 +96,8 @@ def _match_torch_fix(companion: Extension, torch: Framework, commands: FixComman
     if torch.installer == "conda":
         return f"Install both from one channel: {commands.conda(f'pytorch={version}', companion.name)}"
     if not backend or not version.replace(".", "").isdecimal():
-        return f"Install it from the same place as this torch, or build it from source against torch {torch.version}."
+        target = f"torch {torch.version}" if torch.version else "it"
+        return f"Install it from the same place as this torch, or build it from source against {target}."
     command = commands.from_torch_index(backend, [companion.name], f"torch=={version}")
     return f"Install the release that matches this torch, from PyTorch's {backend} index: {command}"
 

@@ -119,11 +119,11 @@ def _describe(need: UnmetNeed, commands: FixCommands) -> tuple[str, str | None]:
     return cause, f"Make libcuda.so a link to libcuda.so.1 in {need.path or 'its folder'}, or upgrade Triton."
 
 
-def toolkit_problems(python: PythonFacts, hardware: Hardware) -> Iterator[PackageProblem]:
+def toolkit_problems(python: PythonFacts, hardware: Hardware, effect: str = "") -> Iterator[PackageProblem]:
     """Report a CUDA toolkit that is absent, or that does not suit PyTorch, a GPU or the host compiler.
 
     With nothing installed that would run nvcc, these are notes, and a toolkit that nobody chose is left alone. One that
-    was chosen and can compile nothing at all is still a warning.
+    was chosen and can compile nothing at all is still a warning. `effect` says what failed, where that is known.
     """
     toolkit, torch = python.toolkit, python.framework("torch")
     if toolkit is None or not hardware.has_nvidia:
@@ -139,7 +139,8 @@ def toolkit_problems(python: PythonFacts, hardware: Hardware) -> Iterator[Packag
     if cap and toolkit.chosen_by == "default":
         return
     affected = tuple(needing) or (("torch",) if torch_cuda else ())
-    effect = f"{join_names(needing)} cannot compile CUDA code" if needing else "CUDA extensions cannot be built"
+    if not effect:
+        effect = f"{join_names(needing)} cannot compile CUDA code" if needing else "CUDA extensions cannot be built"
     commands = FixCommands(python, hardware)
     evidence = {"toolkit": toolkit.path, "release": toolkit.release}
 

@@ -120,6 +120,12 @@ def dropped_by_package(python: PythonFacts, hardware: Hardware) -> Iterator[Pack
             yield PackageProblem("library-dropped-gpu", (package.name,), message, fix, cap, evidence=evidence)
 
 
+def why_dropped(library: str, version: str, hardware: Hardware) -> str:
+    """Return the sentence that says which GPU this version of a library has dropped, or "" if there is none."""
+    found = _first_dropped(DROPPED_GPUS[library], version, hardware)
+    return _dropped_text(found[1], found[0]) if found else ""
+
+
 def _first_dropped(
     releases: Sequence[DroppedGpus], version: str | None, hardware: Hardware
 ) -> tuple[TargetGpu, DroppedGpus, SeverityCap] | None:

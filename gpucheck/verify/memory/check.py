@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpucheck.machine.model import DeviceFacts
+from gpucheck.machine.model import DeviceFacts, is_mig
 from gpucheck.report.model import Check, CheckStatus
 from gpucheck.util.words import count, size
 from gpucheck.verify.context import Context, Injection
@@ -189,8 +189,7 @@ def _least_share(facts: DeviceFacts, tested: int) -> float:
 
     It is zero where the bus says nothing about the speed: for a region near the size of L2, or a MIG slice of a GPU.
     """
-    sliced = "MIG" in (facts.name or "") or (facts.uuid or "").startswith("MIG-")
-    if sliced or tested < max(32 * (facts.l2_bytes or 0), 512 * MIB):
+    if is_mig(facts.uuid, facts.name) or tested < max(32 * (facts.l2_bytes or 0), 512 * MIB):
         return 0.0
     return SLOW_HBM if (facts.memory_bus_bits or 0) >= _HBM_BUS_BITS else SLOW_GDDR
 

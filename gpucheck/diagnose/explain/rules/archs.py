@@ -52,8 +52,6 @@ def torch_lacks_code(facts: TextFacts) -> Cause | None:
         facts.hits.first(patterns.TORCH_ARCHS) or facts.packages.get("torch"), facts.gpu_hit
     )
     sure = problem.blocks and (facts.gpu or facts.has(patterns.CAPABILITY))
-    message = cause.message.replace(", and its binaries could not be read for PTX", "")
-    cause = Cause(cause.code, "certain", message, cause.fix, hits=cause.hits)
     return cause if sure else cause.rated("likely", "torch.cuda.get_arch_list() has no target that fits the GPU.")
 
 

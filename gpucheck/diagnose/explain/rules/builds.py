@@ -207,9 +207,8 @@ def built_for_other_torch(facts: TextFacts, package: str | None, lacks: str) -> 
     name = package or "PACKAGE"
     python = facts.only(facts.torch, facts.extension(name, torch_lacks=(lacks,), cuda=None))
     cause = from_probe(next(companions.torch_mismatches(python, facts.hardware)))
-    fix = cause.fix.replace("against torch None", "against it")
     message = cause.message.replace("PACKAGE", "A compiled extension")
-    return replace(cause, message=message, fix=fix).citing(facts.packages.get("torch"), facts.packages.get(name))
+    return replace(cause, message=message).citing(facts.packages.get("torch"), facts.packages.get(name))
 
 
 @RULES.on(

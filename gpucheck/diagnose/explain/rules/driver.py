@@ -116,7 +116,7 @@ def _fabric_not_ready(_hit: Hit, facts: TextFacts) -> Iterator[Cause]:
     # With switches, and out of a container's sight, the rule claims nothing about what is installed.
     cause = from_probe(fabric.not_ready(supposing(view, host={"nvswitches": 1})))
     why = "The fabric manager is not running, or is of another release than the driver."
-    cause = replace(cause, message=f"{cause.message.partition('. ')[0].rstrip('.')}. {why}")
+    cause = replace(cause, message=f"{fabric.NOT_INITIALISED} {why}")
     yield cause.rated("likely", "`systemctl status nvidia-fabricmanager` on the host shows it absent or failed.")
 
 

@@ -11,12 +11,10 @@ from gpucheck.diagnose.explain.scan import Hit
 from gpucheck.diagnose.explain.symptom import Cause, RuleSet, certain, from_probe, likely, possible
 from gpucheck.diagnose.gpu_rules import xid_catalogue as catalogue
 from gpucheck.diagnose.gpu_rules.counters import Interval, counter_findings
-from gpucheck.diagnose.gpu_rules.cuda_errors import cuda_failure
-from gpucheck.diagnose.gpu_rules.past_faults import past_faults
+from gpucheck.diagnose.gpu_rules.cuda_errors import known_failure
+from gpucheck.diagnose.gpu_rules.past_faults import NO_RESET, past_faults
 from gpucheck.machine.counters import OVERHEATED, POWER_BRAKE, Reading
 from gpucheck.machine.kernel_log import OFF_BUS_XID, RECOVERY_XID, parse_line
-from gpucheck.machine.model import DeviceFacts
-from gpucheck.report.model import Finding
 
 RULES = RuleSet()
 
@@ -40,7 +38,7 @@ def _logged(hit: Hit, _facts: TextFacts) -> Iterator[Cause]:
     """Judge one line alone. A later reset cures the GPU, but the fault still explains what went wrong."""
     event = parse_line(hit.line)
     for found in past_faults([event]) if event else ():
-        cause = from_probe(found.model_copy(update={"message": found.message.partition(" Nothing shows")[0]}))
+        cause = from_probe(found.model_copy(update={"message": found.message.removesuffix(f" {NO_RESET}")}))
         yield cause if found.severity == "error" else cause.rated("likely", _DOUBTFUL)
 
 
@@ -92,20 +90,15 @@ def _no_handle(hit: Hit, facts: TextFacts) -> list[Cause]:
     return [each.rated("possible") for each in reversed(causes)] if "Not Found" in hit.line else causes
 
 
-def _of_one_gpu(found: Finding) -> Cause:
-    """Return a finding that a rule made for GPU 0, for a GPU that the text need not name."""
-    return certain(found.code, found.message.replace("GPU 0", "A GPU", 1).replace(": .", "."), found.fix)
-
-
 @RULES.on("uncorrectable ECC error", *cuda_error(214), r"Error_?ECC_?Uncorrectable", role="failure")
 def _ecc_error(hit: Hit, _facts: TextFacts) -> Iterator[Cause]:
     if "Xid" not in hit.line and not re.search(r"EDAC|\bmce\b|DIMM|Hardware Error", hit.line):  # the host's own memory
-        yield _of_one_gpu(cuda_failure(DeviceFacts(0), 214, ""))
+        yield from_probe(known_failure(214))
 
 
 @RULES.on("uncorrectable NVLink error", r"Error_?Nvlink_?Uncorrectable", follows_from="xid-error sxid-error")
 def _nvlink_error(_hit: Hit, _facts: TextFacts) -> Iterator[Cause]:
-    yield _of_one_gpu(cuda_failure(DeviceFacts(0), 220, ""))
+    yield from_probe(known_failure(220))
 
 
 RULES.add(
@@ -122,8 +115,8 @@ def _counter(*expressions: str, **values: int) -> None:
     @RULES.on(*expressions, role="warning" if "clock_reasons" in values else "failure")
     def judge(hit: Hit, _facts: TextFacts) -> Iterator[Cause]:
         reading = Reading(0, {name: int(hit["count"] or value) for name, value in values.items()})
-        for found in counter_findings(Interval(reading, reading), 0, None)[:1]:
-            yield _of_one_gpu(found).rated("likely" if hit["count"] else "certain", _DOUBTFUL)
+        for found in counter_findings(Interval(reading, reading), None, None)[:1]:
+            yield from_probe(found).rated("likely" if hit["count"] else "certain", _DOUBTFUL)
 
 
 _counter("Remapping Failure Occurred : Yes", remap_failed=1)

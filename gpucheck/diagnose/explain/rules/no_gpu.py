@@ -53,8 +53,7 @@ def not_installed(facts: TextFacts) -> Cause:
 def _lacks_compute(facts: TextFacts) -> Cause:
     view = supposing(contained(_without_libcuda(facts)), nvml={"driver_release": facts.driver_release or "unknown"})
     cause = from_probe(libcuda.lacks_compute(view), "`nvidia-smi` works in the container, and shows no CUDA version.")
-    message = cause.message.replace(" (NVIDIA_DRIVER_CAPABILITIES is not set)", "")
-    return possible(cause.code, message, cause.fix, cause.tell_apart or "")
+    return possible(cause.code, f"{libcuda.NO_COMPUTE_LIBRARIES}.", cause.fix, cause.tell_apart or "")
 
 
 def off_the_path(facts: TextFacts) -> Cause:
@@ -176,7 +175,7 @@ def no_device(_hit: Hit, facts: TextFacts) -> list[Cause]:
 def _empty_mig(_hit: Hit, facts: TextFacts) -> Iterator[Cause]:
     view = supposing(facts.view, nvml={"boards": (Board(0, "INDEX", mig_enabled=True),)})
     cause = from_probe(visibility.empty_mig(view))
-    yield certain(cause.code, cause.message.partition(": ")[2], cause.fix)
+    yield certain(cause.code, visibility.NO_MIG_INSTANCE, cause.fix)
 
 
 @RULES.on(r"/proc/driver/nvidia/version does not exist", follows_from=NO_CUDA)

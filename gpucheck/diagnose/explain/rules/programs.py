@@ -130,7 +130,7 @@ def _dropped_by_cudnn(facts: TextFacts) -> list[Cause]:
     if not problem:
         return []
     cause = from_probe(problem, f"torch.backends.cudnn.version() or `pip list` shows cuDNN {first} or later.")
-    cause = cause if facts.cudnn else replace(cause, message=cause.message.partition("will fail. ")[2])
+    cause = cause if facts.cudnn else replace(cause, message=known_faults.why_dropped("cudnn", first, facts.hardware))
     return [cause.rated("likely" if facts.cudnn else "possible").citing(facts.gpu_hit)]
 
 

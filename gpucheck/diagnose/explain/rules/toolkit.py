@@ -25,8 +25,7 @@ def _toolkit_problem(facts: TextFacts, toolkit: CudaToolkit, **torch: Any) -> Ca
     """Return what `probe` says of this toolkit where a package has to run it."""
     python = facts.only(replace(facts.torch, **torch))
     python = replace(python, toolkit=toolkit, known=(Distribution("deepspeed"),))
-    cause = from_probe(next(compilers.toolkit_problems(python, replace(facts.hardware, gpus=()))))
-    return replace(cause, message=cause.message.replace("deepspeed cannot compile CUDA code", "the build fails"))
+    return from_probe(next(compilers.toolkit_problems(python, replace(facts.hardware, gpus=()), "the build fails")))
 
 
 @RULES.on(
@@ -57,8 +56,8 @@ def _gcc_too_new(hit: Hit, facts: TextFacts) -> Iterator[Cause]:
     has = (*numbers(facts.value(patterns.GCC, "version")), 0)[0]
     compiler = HostCompiler(gcc_major=max(has, newest + 1))
     cause = _toolkit_problem(facts, CudaToolkit(newest_gcc=newest, host_compiler=compiler), build="unknown")
-    message = cause.message if has > newest else cause.message.replace(f"is gcc {newest + 1}", "is newer")
-    yield replace(cause, message=message)
+    unknown = f"The nvcc accepts gcc up to {newest}, and its compiler is newer, so the build fails."
+    yield cause if has > newest else replace(cause, message=unknown)
 
 
 RULES.add(

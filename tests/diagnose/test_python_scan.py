@@ -207,12 +207,11 @@ def test_a_damaged_cache_is_replaced(text, env):
 def test_a_read_that_never_ends_is_abandoned_and_gives_no_finding(env, monkeypatch):
     env.torch().torchvision(torch="2.9.0").extension("ops", {"_C.so": ("sm_50",)})
     env.write("torch/include/ATen/cuda/CUDAConfig.h", '#define NVCC_FLAGS_EXTRA "-gencode;arch=compute_90,code=sm_90"')
-    released = threading.Event()
-    monkeypatch.setattr(binary_cache, "_kernels", lambda path: released.wait(60))
-    started = time.monotonic()
+    released, ended = threading.Event(), []
+    monkeypatch.setattr(binary_cache, "_kernels", lambda path: ended.append(released.wait(60)))
     python = read_python(str(env.python), 1.5)
+    assert not ended
     released.set()
-    assert time.monotonic() - started < 20
     assert python.unread[0].endswith("libtorch_cuda.so")
     assert python.framework("torch").archs == ("sm_90",) and diagnose(python, H100) == []
 
@@ -223,3 +222,11 @@ def test_the_system_cache_of_libraries_is_read_as_ldconfig_prints_it(env):
         pytest.skip("this system has no ld.so.cache")
     printed = subprocess.check_output(["/sbin/ldconfig", "-p"], text=True)
     assert all(f"=> {path}\n" in printed for path in loader.system.values()) and "libc.so.6" in loader.system
+
+
+def test_requirements_are_read_in_every_spelling_of_the_metadata(env):
+    needs = ["torch[opt-einsum] == 2.9.0", "Some_Name (==1.0+cu1) ; os_name == 'posix'", "loose==1.*", "two==1,!=2"]
+    needs += ["optional==3;extra=='all'", "nvidia_cudnn_cu12 (<10, >= 9.8) ; extra == 'cuda'"]
+    env.record("app", "1", [], needs)
+    (app,) = Packages(interpreter.ask(str(env.python), 60)).installed
+    assert (app.pins(), app.min_cudnn()) == ({"torch": "2.9.0", "some-name": "1.0+cu1"}, "9.8")

@@ -80,6 +80,7 @@ def test_a_shortfall_is_never_a_pass(tested):
         (plan_for(), {"share": 0.55, "facts": GDDR}, False),
         (plan_for(), {"share": 0.1, "judge_speed": False}, False),
         (plan_for(), {"share": 0.1, "facts": replace(HBM, name="H200 MIG 1g.18gb")}, False),
+        (plan_for(), {"share": 0.1, "facts": replace(HBM, name="AMIGO H200")}, True),
         (plan_for(limit=256 * MIB), {"share": 0.1}, False),
         (plan_for(AvailableMemory(100 * GIB, 140 * GIB), limit=50 * GIB), {"share": 0.1}, False),
     ],

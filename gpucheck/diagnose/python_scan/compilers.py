@@ -55,11 +55,11 @@ def absent_triton(torch: Framework, packages: Packages) -> tuple[UnmetNeed, ...]
     if packages.folders("triton") or platform.machine() != "x86_64":  # not every release has one for Arm
         return ()
     for each in packages.named("torch", beside=torch.path):
-        metadata = read_text(each.info, "METADATA", limit_bytes=1 << 16)
-        required = re.search(r"^Requires-Dist: *(pytorch.)?triton\b(?!.*extra ==).*", metadata, re.MULTILINE)
-        bound = required and re.search(r"""python_version *< *['"]([0-9.]+)""", required[0])
-        if required and not (bound and numbers(packages.interpreter.version) >= numbers(bound[1])):
-            return (UnmetNeed("triton"),)
+        for need in each.dependencies():
+            if re.match(r"(pytorch-)?triton\b", need.name) and not need.of_extra:
+                bound = re.search(r"""python_version *< *['"]([0-9.]+)""", need.marker)
+                if not (bound and numbers(packages.interpreter.version) >= numbers(bound[1])):
+                    return (UnmetNeed("triton"),)
     return ()
 
 

@@ -72,9 +72,7 @@ def _dependencies(packages: Packages, cache: BinaryCache) -> set[str]:
     files = list(filter(os.path.isfile, (os.path.join(each.info, "METADATA") for each in packages.installed)))
 
     def read() -> list[str]:
-        pattern = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*extra ==)", re.MULTILINE)
-        texts = (read_text(path, limit_bytes=1 << 16) for path in files)
-        return sorted({normal_name(name) for text in texts for name in pattern.findall(text)})
+        return sorted({need.name for each in packages.installed for need in each.dependencies() if not need.of_extra})
 
     with suppress(ScanOutOfTime):
         return set((files and cache.cached_read("dependencies", files, read)) or ())

@@ -7,12 +7,16 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from gpucheck.diagnose.python_scan.interpreter import Interpreter
 from gpucheck.machine.python_model import Distribution
 from gpucheck.util.words import numbers
 
 _TEXT_LIMIT_BYTES = 16 << 20
+_METADATA_LIMIT_BYTES = 1 << 16
+_REQUIRES_DIST = re.compile(r"^Requires-Dist: *([\w.-]+) *(?:\[[^\]\n]*\])?([^;\n]*);?(.*)", re.MULTILINE)
+_NO_LAYOUT = str.maketrans("", "", " ()\r")
 _SHARED_OBJECT = re.compile(r"\.so(\.[0-9]+)*$")
 
 
@@ -48,6 +52,18 @@ def is_module(path: str) -> bool:
     return not os.path.basename(path).startswith("lib")
 
 
+class Dependency(NamedTuple):
+    """One Requires-Dist line of a distribution's metadata."""
+
+    name: str
+    versions: str  # such as ">=9.1,<10"
+    marker: str  # when it applies
+
+    @property
+    def of_extra(self) -> bool:
+        return re.search(r"\bextra *==|== *extra\b", self.marker) is not None
+
+
 @dataclass(frozen=True)
 class InstalledDistribution:
     """An installed distribution, as its .dist-info or .egg-info describes it."""
@@ -70,17 +86,21 @@ class InstalledDistribution:
             if len(row) == 3 and is_shared_object(row[0])
         }
 
+    def dependencies(self) -> list[Dependency]:
+        """Return what its metadata requires, with what its extras do."""
+        lines = _REQUIRES_DIST.findall(read_text(self.info, "METADATA", limit_bytes=_METADATA_LIMIT_BYTES))
+        return [Dependency(normal_name(name), versions.translate(_NO_LAYOUT), when) for name, versions, when in lines]
+
     def min_cudnn(self) -> str | None:
         """Return the oldest cuDNN version that it accepts, in any of its extras."""
-        pattern = r"^Requires-Dist: *nvidia.cudnn.cu[0-9]+[^;\n]*?[>=]=([0-9]+\.[0-9]+)"
-        found = re.findall(pattern, read_text(self.info, "METADATA", limit_bytes=1 << 16), re.MULTILINE)
-        return min(found, key=numbers, default=None)
+        cudnns = (each for each in self.dependencies() if re.fullmatch("nvidia-cudnn-cu[0-9]+", each.name))
+        bounds = (re.search(r"[>=]=([0-9]+\.[0-9]+)", each.versions) for each in cudnns)
+        return min((bound[1] for bound in bounds if bound), key=numbers, default=None)
 
     def pins(self) -> dict[str, str]:
         """Return the exact versions that it requires, without those of its extras."""
-        pattern = r"^Requires-Dist: *([\w.-]+) *\(?==([\w.+]+)\)?(?![^\n]*extra ==) *(?:;|\r?$)"
-        found = re.findall(pattern, read_text(self.info, "METADATA", limit_bytes=1 << 16), re.MULTILINE)
-        return {normal_name(name): version for name, version in found}
+        required = (each for each in self.dependencies() if not each.of_extra)
+        return {each.name: exact[1] for each in required if (exact := re.fullmatch(r"==([\w.+]+)", each.versions))}
 
 
 def normal_name(name: str) -> str:

@@ -144,6 +144,16 @@ RULES.add(
     follows_from=module.HARDWARE,
 )
 RULES.add(
+    ["infoROM is corrupted"],
+    likely(
+        "gpu-recovery-needed",
+        "A GPU's infoROM, which keeps its ECC counts and its list of repairs, is damaged. The GPU may still compute.",
+        "Power the machine off and on. If the message stays, send the supplier the output of nvidia-bug-report.sh.",
+        "`nvidia-smi` prints the message again after a restart.",
+    ),
+    role="warning",
+)
+RULES.add(
     [r"Timeout (?:after [0-9]+s of )?waiting for RPC (?:response )?from GPU[0-9]* GSP"],
     certain("xid-error", "A GPU's firmware stopped answering.", catalogue.for_gpu(catalogue.hardware_fix(119), None)),
     role="failure",

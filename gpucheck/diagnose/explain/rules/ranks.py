@@ -90,7 +90,7 @@ RULES.add(
 )
 RULES.add(
     [
-        r"NCCL WARN [^\n]{0,200}(?:No route to host|Network is unreachable|Connection timed out)",
+        r"NCCL WARN (?![^\n]{0,40}ibv_)[^\n]{0,200}(?:No route to host|Network is unreachable|Connection timed out)",
         r"socket(?:Start|Poll|Finalize)?Connect\w{0,10}:? [^\n]{0,200}(?:failed|returned|exceeded)",
         r"Call to connect (?:returned|failed|timeout)",
         r"WARN [^\n]{0,40}Connect to \S+ failed",

@@ -26,6 +26,7 @@ _OF_GPU = (
     r"cuda|\bcu[A-Z]\w+ ?(?:failed|\(|:)|\.cu\b|gpu|nccl|xla|RESOURCE_EXHAUSTED|cupy|KV cache|cache blocks|tensor|torch"
     r"|(?:on|allocate) device|mem-fraction|requested buffer|OutOfMemoryError: Out"
 )
+_KILLED_TASK = r"\btasks? [0-9,-]+: Out Of Memory"  # srun's words, after a node's name that often holds "gpu"
 _SMALLER = "Lower the batch size, the length of the inputs or the precision, and run inference under torch.no_grad()."
 
 
@@ -50,7 +51,7 @@ _SMALLER = "Lower the batch size, the length of the inputs or the precision, and
 )
 def _gpu_memory(hit: Hit, facts: TextFacts) -> Iterator[Cause]:
     at_start = "cudaGetDeviceCount" in hit.before[-300:] or "cuInit" in hit.line
-    if at_start or not hit.is_near(_OF_GPU):
+    if at_start or not hit.is_near(_OF_GPU) or re.search(_KILLED_TASK, hit.line):
         return
     if not re.search(_OF_GPU, hit.line, re.IGNORECASE):  # compilers and runtimes say this of the host's memory
         yield _HOST_MEMORY.rated("possible", "`free -h` shows the host's memory nearly full as it fails.")
@@ -147,6 +148,7 @@ _HOST_MEMORY = certain(
 RULES.add(
     [
         r"Detected [0-9]+ oom[-_]kill",
+        _KILLED_TASK,
         r"out of memory: Kill(?:ed)? process",
         r"\bOOMKilled\b(?!'?: ?false)",
         r"DefaultCPUAllocator: (?:can't allocate|not enough) memory",

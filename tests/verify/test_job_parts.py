@@ -85,7 +85,21 @@ def test_after_a_hang_a_pair_gets_less_time_on_a_quick_network_and_more_on_a_slo
     assert 1 < quick < PAIR_LIMIT_S < slow <= unknown == limit_after_a_hang(1000)
 
 
-@pytest.mark.parametrize("arguments", [{"device": "cuda:0"}, {"device": -1}, {"timeout": 0}, {"timeout": "1m"}])
+@pytest.mark.parametrize(
+    "arguments", [{"device": "cpu"}, {"device": True}, {"device": -1}, {"timeout": 0}, {"timeout": "1m"}]
+)
 def test_a_preflight_names_a_bad_argument(arguments):
     with pytest.raises(gpucheck.GpucheckError, match=f"{next(iter(arguments))}="):
         gpucheck.preflight(**arguments)
+
+
+@pytest.mark.parametrize("names", ["RANK WORLD_SIZE", "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE", "PMI_RANK PMI_SIZE"])
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_rank_that_cannot_meet_the_others_does_not_pass_alone(names, in_step, monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    monkeypatch.setenv("MPI_LOCALNRANKS", "8")
+    step = {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
+    for name, value in (dict(zip(names.split(), ("3", "16"), strict=True)) | (step if in_step else {})).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(gpucheck.GpucheckError, match="16 ranks, and nothing says where"):
+        gpucheck.preflight(check=False)

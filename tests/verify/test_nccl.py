@@ -163,3 +163,32 @@ def test_a_preflight_gives_every_rank_its_gpu_and_the_same_verdict(gpucheck):
     assert [(each.pop("rank"), each.pop("device")) for each in verdicts] == [(0, 0), (1, 1), (2, 2)]
     assert verdicts == [verdicts[0]] * 3
     assert (verdicts[0]["status"], verdicts[0]["bad_ranks"], verdicts[0]["bad_hosts"]) == ("fail", [1], ["node0"])
+
+
+def preflights(gpucheck, ranks, arguments=""):
+    program = PREFLIGHT.replace("preflight()", f"preflight({arguments})")
+    return [json.loads(each.out) for each in run_job(partial(gpucheck.python, program, fresh=True), ranks)]
+
+
+def test_the_ranks_of_mpirun_are_tested_together_each_on_its_own_gpu(gpucheck):
+    ranks = job_variables(1, 2, gpus=2, launcher="environment")
+    for own in ranks:
+        own |= {"OMPI_COMM_WORLD_RANK": own.pop("RANK"), "OMPI_COMM_WORLD_SIZE": own.pop("WORLD_SIZE")}
+        del own["LOCAL_RANK"], own["LOCAL_WORLD_SIZE"]
+    found = [
+        (each["rank"], each["device"], each["status"], len(each["bus_gb_s"])) for each in preflights(gpucheck, ranks)
+    ]
+    assert found == [(0, 0, "pass", 3), (1, 1, "pass", 3)]
+
+
+@pytest.mark.parametrize(("gpus", "arguments", "device"), [(1, "", 0), (2, "'cuda:1'", 1)])
+def test_ranks_that_have_one_gpu_between_them_are_warned(gpucheck, gpus, arguments, device):
+    for verdict in preflights(gpucheck, job_variables(1, 2, gpus=gpus, launcher="environment"), arguments):
+        (found,) = verdict["findings"]
+        assert (verdict["status"], verdict["device"], verdict["slow_ranks"]) == ("warn", device, [])
+        assert (found["code"], found["evidence"]["ranks"]) == ("wrong-device-index", [0, 1])
+
+
+def test_a_task_of_srun_with_one_gpu_is_told_that_the_bindings_are_missing(gpucheck):
+    ran = gpucheck(*VERIFY, **job_variables(2)[0], FAKE_ABSENT="cupy nccl")
+    assert (ran.exit, ran.checks()["nccl"]["reason"]) == (3, "nccl4py is not installed")

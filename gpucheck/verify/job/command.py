@@ -78,11 +78,12 @@ class JobRank:
         self.own_gpu: int | None = None
         self.shared_findings: list[Finding] = []  # those of the job's that every rank is given
 
-    def work(self, report: Report, one_gpu: bool = False, wanted: int | None = None) -> None:
+    def work(self, report: Report, one_gpu: bool = False, wanted: int | None = None, is_given: bool = False) -> None:
         """Run this rank's checks into `report`. With `one_gpu`, a rank has one GPU: the `wanted` one, or the next."""
         job, request, options = self._job, self._request, self._options
         gpus = self._gpus()
-        views, seed, nbytes = self.team.agree("views", self._view(gpus, wanted), self._with_common_choices)
+        own_view = self._view(gpus, wanted)._replace(is_given=is_given)
+        views, seed, nbytes = self.team.agree("views", own_view, self._with_common_choices)
         views = {rank: RankView(*view) for rank, view in views}
         if job.rank not in views:
             return
@@ -142,6 +143,8 @@ class JobRank:
         lost: dict[int, Loss] = {r: "died" if r in dead else "silent" for r in team.active if r not in documents}
         findings = [found for found, _ in collectives.findings] if collectives else []
         findings += merge.lost_ranks(lost | team.lost, team.nodes)
+        if collectives and collectives.own_gpus:
+            findings += merge.ranks_on_one_gpu(shares.on_one_gpu(collectives.views, collectives.own_gpus), team.nodes)
         reports = [Report.model_validate(each) for each in documents.values() if each]
         return merge.merge(self._job, team.nodes, reports, findings, collectives.collectives if collectives else None)
 

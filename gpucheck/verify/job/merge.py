@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from gpucheck.ranks import Job
 from gpucheck.report.codes import Status
 from gpucheck.report.job_model import Collectives, JobNode, JobResult
-from gpucheck.report.model import Finding, Report, finding
+from gpucheck.report.model import Finding, Report, finding, with_severity
+from gpucheck.util import words
 from gpucheck.verify.job.team import SILENT_S, Loss
 
 _WORST_FIRST: tuple[Status, ...] = ("error", "fail", "usage", "incomplete", "warn", "pass")
@@ -29,12 +31,28 @@ def lost_ranks(lost: Mapping[int, Loss], nodes: Mapping[int, str]) -> Iterator[F
     for rank, how in sorted(lost.items()):
         alike[nodes.get(rank), how].append(rank)
     for (node, how), ranks in alike.items():
-        listed = ", ".join(map(str, ranks[:_NAMED])) + f" and {len(ranks) - _NAMED:,} more" * (len(ranks) > _NAMED)
+        listed = _listed(ranks)
         who = f"Rank {listed}" if len(ranks) == 1 else f"Each of the ranks {listed}"
         what, fix = _LOSSES[how]
         where: dict[str, Any] = {"host": node, "hosts": [node]} if node else {}
         message = f"{who}{f' on {node}' if node else ''} {what}."
         yield finding("rank-lost", message, fix, ranks=ranks, culprit="rank", fault=how, **where)
+
+
+def ranks_on_one_gpu(sets: Sequence[Sequence[int]], nodes: Mapping[int, str]) -> Iterator[Finding]:
+    """Yield one warning for all the `sets` of ranks that share a GPU. A program that does without NCCL may mean it."""
+    if sets:
+        more = f" So do the ranks of {words.count(len(sets) - 1, 'other GPU')}." * (len(sets) > 1)
+        message = (
+            f"The ranks {_listed(sets[0])} have the same GPU of {nodes[sets[0][0]]}, which NCCL does not allow, and "
+            f"only the first was tested.{more}"
+        )
+        fix = "Start no more ranks on a node than it has GPUs, and give each its own, as its LOCAL_RANK numbers them."
+        yield with_severity(finding("wrong-device-index", message, fix, ranks=sorted(chain(*sets))))
+
+
+def _listed(ranks: Sequence[int]) -> str:
+    return ", ".join(map(str, ranks[:_NAMED])) + f" and {len(ranks) - _NAMED:,} more" * (len(ranks) > _NAMED)
 
 
 def merge(

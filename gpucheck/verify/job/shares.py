@@ -16,6 +16,7 @@ class RankView(NamedTuple):
     host_id: str = ""  # NCCL takes ranks with different values of NCCL_HOSTID for different nodes
     wanted: int | None = None  # the GPU that the program has chosen
     settings: str = ""  # as in `Member`
+    is_given: bool = False  # whether `wanted` was stated, and is not just PyTorch's current device
 
 
 class CheckedGpu(NamedTuple):
@@ -45,16 +46,25 @@ def _sharing(views: Mapping[int, RankView]) -> list[list[int]]:
 def own_gpus(views: Mapping[int, RankView]) -> dict[int, int]:
     """Return one GPU for each rank that has any: the one that it chose, or else the next in turn.
 
-    Ranks that all name the same GPU have not chosen yet.
+    Ranks that all have the same current device have not chosen yet.
     """
     own: dict[int, int] = {}
     for ranks in _sharing(views):
         wanted, count = [views[rank].wanted for rank in ranks], views[ranks[0]].gpu_count
-        if len(ranks) > 1 and len(set(wanted)) == 1:
+        if len(ranks) > 1 and len(set(wanted)) == 1 and not any(views[rank].is_given for rank in ranks):
             wanted = [None] * len(ranks)
         for n, (rank, index) in enumerate(zip(ranks, wanted, strict=True) if count else ()):
             own[rank] = n % count if index is None else index
     return own
+
+
+def on_one_gpu(views: Mapping[int, RankView], own: Mapping[int, int]) -> list[list[int]]:
+    """Return the sets of ranks whose own GPU is the same one."""
+    ranks_on = defaultdict(list)
+    for ranks in _sharing(views):
+        for rank in filter(own.__contains__, ranks):
+            ranks_on[ranks[0], own[rank]].append(rank)
+    return [ranks for ranks in ranks_on.values() if len(ranks) > 1]
 
 
 def members(

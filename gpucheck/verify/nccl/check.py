@@ -10,7 +10,7 @@ from gpucheck.cuda.nccl import has_bindings
 from gpucheck.diagnose.classify_error import out_of_time
 from gpucheck.diagnose.control import end_worker
 from gpucheck.machine.model import is_mig
-from gpucheck.ranks import Job, join
+from gpucheck.ranks import Job, current_job, join
 from gpucheck.report.job_model import Collectives
 from gpucheck.report.model import Check, Finding, Report
 from gpucheck.util.deadline import OutOfTime
@@ -129,7 +129,8 @@ def run(run: VerifyRun, gpu_runs: Sequence[GpuRun]) -> None:
     """Run the check for all the GPUs of this process's session."""
     report, deadline = run.session.report, run.session.request.deadline
     if not run.collectives and (len(report.devices) < 2 or not has_bindings()):
-        return _skip(report, _ONE_GPU if len(report.devices) < 2 else "nccl4py is not installed")
+        is_alone = len(report.devices) < 2 and current_job().size == 1
+        return _skip(report, _ONE_GPU if is_alone else "nccl4py is not installed")
     checked = _checked_gpus(report, gpu_runs)
     for gpu in run.session.gpus:  # in the exclusive compute mode, NCCL's worker could not start beside these
         end_worker(gpu.worker, deadline)

@@ -334,3 +334,22 @@ def test_the_bus_tells_a_gpu_that_is_gone_from_one_that_a_job_was_not_given(on_b
 
 def test_half_of_a_nodes_gpus_absent_from_its_newest_report_is_a_warning():
     assert verdicts(*peers(), node("n", 2, started_at=EARLIER), node("n", 1)) == [("node-missing-gpus", "warning", "n")]
+
+
+def twin(gpus=2, **fields):
+    return node("ubuntu", [gpu("twin", index) for index in range(gpus)], **fields)
+
+
+def test_machines_of_one_name_are_pointed_out_even_if_all_pass():
+    (found,) = [each for each in compare(node("ubuntu"), twin())[1] if each.evidence.get("cause") == "name"]
+    assert (found.severity, found.message[:33]) == ("warning", "Several machines report as ubuntu")
+    assert verdicts(node("ubuntu", started_at=EARLIER), twin()) == verdicts(node("ubuntu"), node("ubuntu")) == []
+
+
+def test_a_fault_does_not_vanish_unmentioned_with_all_of_its_nodes_cards():
+    def failed(gpus):
+        return with_finding(node("ubuntu", gpus, started_at=EARLIER), "memory-fault", "memory")
+
+    assert verdicts(failed(2), twin()) == [("node-differs", "warning", "ubuntu")]
+    assert verdicts(failed(2), twin(), since=datetime(2026, 12, 25, tzinfo=timezone.utc)) == []
+    assert verdicts(failed(1), twin(1)) == [] and "failed (memory-fault)" in notes(failed(1), twin(1))

@@ -10,6 +10,7 @@ from gpucheck.compare.lasting_faults import lasting_faults
 from gpucheck.compare.rules import links, speed
 from gpucheck.compare.rules.config_drift import differences
 from gpucheck.compare.rules.health import health
+from gpucheck.compare.rules.shared_names import shared_name
 from gpucheck.compare.summaries import ReportSummary, UnreadableReport
 from gpucheck.report.compare_model import Fleet
 from gpucheck.report.model import Finding, finding
@@ -41,6 +42,7 @@ def judge(
     changes, dropped = speed.changes(histories)
     findings = [found for host, node in reporting.items() for found in health(node, lasting.get(host, ()))]
     findings += [
+        *(found for host in reporting if len(by_host[host]) > 1 for found in shared_name(host, by_host[host], since)),
         *differences(nodes),
         *links.missing_links(nodes),
         *slow,

@@ -358,3 +358,19 @@ def test_another_system_says_what_it_cannot_check(system, words):
     found = diagnose(Facts(HostFacts(system, "3.12.3"), CudaFacts(False, error_code=-1)))
     assert found[0].code == "no-gpu"
     assert words in " ".join(each.message for each in found)
+
+
+@pytest.mark.parametrize(
+    ("host", "severities"),
+    [
+        ({}, ["warning"]),
+        ({"container": "docker"}, []),
+        ({"in_slurm_job": True}, []),
+        ({"device_nodes": ("/dev/nvidia0",)}, []),
+    ],
+)
+def test_a_gpu_that_only_the_bus_lists_is_a_warning_where_nothing_withholds_it(host, severities):
+    facts = Facts(
+        replace(HOST, **host), CudaFacts(True, "13.0", 1), ONE, devices=[DeviceFacts(0)], clues=DriverEvidence()
+    )
+    assert [each.severity for each in missing_gpus(facts)] == severities

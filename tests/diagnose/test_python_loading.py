@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sysconfig
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,8 @@ from gpucheck.binaries.elf import open_elf, symbol_hash
 from gpucheck.diagnose.python_rules.loader_errors import parse_loader_error
 from gpucheck.diagnose.python_rules.order import diagnose, unusable
 from gpucheck.diagnose.python_scan import interpreter
+from gpucheck.diagnose.python_scan.scan import read_python
+from gpucheck.errors import GpucheckError
 from gpucheck.machine.python_model import LoadFailure
 from gpucheck.util.files import UnreadableFile
 
@@ -306,3 +309,37 @@ def test_deep_takes_a_dependency_that_lacks_the_drivers_video_libraries_as_a_not
     assert found.severity == "error" and "NVIDIA_DRIVER_CAPABILITIES" in found.fix
     (found,) = findings_for(env.record("server", "1", [], ["video"]).staged(arguments=["--deep"]))
     assert found.severity == "info"
+
+
+def test_a_pytorch_whose_library_of_kernels_is_gone_is_to_be_installed_again(env, findings_for):
+    (env.torch().site / "torch/lib/libtorch_cuda.so").unlink()
+    (found,) = findings_for(env.staged())
+    assert (found.code, found.severity) == (
+        "library-unloadable",
+        "error",
+    ) and "libtorch_cuda.so is gone" in found.message
+
+
+def test_a_folder_that_has_lost_its_init_is_not_a_framework(env):
+    (env.torch().site / "torch/__init__.py").unlink()
+    assert read_python(str(env.python), 60).frameworks == ()
+
+
+def test_a_pytorch_for_another_python_is_refused_unless_it_has_a_module_for_this_one_too(env, findings_for):
+    env.torch().library("torch/_C.cpython-39-x86_64-linux-gnu.so")
+    (found,) = findings_for(env.staged())
+    assert found.severity == "error" and "built for Python 3.9" in found.message and "Use Python 3.9" in found.fix
+    env.library(f"torch/_C{sysconfig.get_config_var('EXT_SUFFIX')}")
+    assert findings_for(env.staged()) == []
+
+
+def test_an_environment_whose_base_python_is_gone_says_so(env, monkeypatch, tmp_path):
+    env.python.unlink()
+    env.python.symlink_to(tmp_path / "gone")
+    why = f"is a link to {tmp_path / 'gone'}, which is not there"
+    for given in (env.root, env.python):
+        with pytest.raises(GpucheckError, match=re.escape(why)):
+            read_python(str(given), 60)
+    monkeypatch.setenv("VIRTUAL_ENV", str(env.root))
+    python = read_python(None, 60)
+    assert (python.executable, python.error) == (str(env.python), why)

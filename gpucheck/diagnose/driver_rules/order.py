@@ -9,10 +9,10 @@ from gpucheck.diagnose.driver_rules import (
     version_mismatch,
     visibility,
 )
-from gpucheck.diagnose.driver_rules.view import NVML_MISMATCH, NVML_NO_PERMISSION, DriverView
+from gpucheck.diagnose.driver_rules.view import NVML_MISMATCH, NVML_NO_PERMISSION, READ_LOG, DriverView
 from gpucheck.machine.facts import Facts
 from gpucheck.machine.host_model import PciGpu
-from gpucheck.report.model import Finding, with_severity
+from gpucheck.report.model import Finding, finding, with_severity
 
 _WITHHELD_ERRORS = ("EPERM", "EACCES", "ENOENT")  # from opening a GPU that is withheld from this process on purpose
 _NO_FAULT = (None, 3, NVML_NO_PERMISSION, 13)  # 3 and 13: NVML does not support the query, or lacks it
@@ -36,7 +36,7 @@ def missing_gpus(facts: Facts) -> list[Finding]:
     view = DriverView.of(facts)
     if not facts.cuda.device_count:
         return [_why_none(view)]
-    found = _why_fewer(view)
+    found = _why_fewer(view) or (_unexplained(view) if facts.clues else [])
     named = view.host.variables.get(visibility.VARIABLE)
     all_named = named is not None and facts.cuda.device_count >= len(list(filter(str.strip, named.split(","))))
     if len(facts.devices) < facts.cuda.device_count or all_named:
@@ -141,3 +141,15 @@ def _why_fewer(view: DriverView) -> list[Finding]:
         found.append(kernel_module.init_failed(view))
     mig = visibility.empty_mig(view)
     return found + ([with_severity(mig)] if mig and visibility.VARIABLE not in view.host.variables else [])
+
+
+def _unexplained(view: DriverView) -> list[Finding]:
+    """Warn of GPUs that the driver has bound and does not list, where nothing shows that they are withheld or lost."""
+    host = view.host
+    unlisted = [gpu.address for gpu in _unlisted_gpus(view) if gpu.driver == "nvidia"]
+    may_be_withheld = host.container or host.in_slurm_job or view.evidence.node_errors
+    if not unlisted or may_be_withheld or len(host.gpu_nodes) < len(view.boards) + len(unlisted):
+        return []
+    message = f"The driver holds the GPU at {' and at '.join(unlisted)}, but neither CUDA nor nvidia-smi lists it."
+    fix = f"Nothing, if it was drained or excluded on purpose. Otherwise the driver logs its reason: {READ_LOG}"
+    return [with_severity(finding("gpu-init-failed", message, fix, pci_addresses=unlisted))]

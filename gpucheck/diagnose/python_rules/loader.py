@@ -95,11 +95,19 @@ def _cause(failure: LoadFailure, python: PythonFacts) -> str:
     if failure.kind == "symbol":
         name = failure.name if len(failure.name) <= _SHOWN_CHARACTERS else f"{failure.name[:_SHOWN_CHARACTERS]}..."
         return f"{file} needs the symbol {name}, which {f'{provider} lacks' if failure.path else 'no library defines'}"
+    if _is_for_another_python(failure):
+        return f"it was built for {failure.name}, and this is Python {python.version}"
+    if failure.kind == "damaged" and failure.name:
+        return f"its file {failure.name} is gone"
     return {
         "executable-stack": f"{file} asks for an executable stack, which glibc refuses from 2.41 on",
         "static-tls": f"no static thread-local storage is left for {file}",
         "damaged": f"{file} is damaged, or is not a library for this machine",
     }.get(failure.kind, f"{file} needs {failure.name}, which the loader does not find")
+
+
+def _is_for_another_python(failure: LoadFailure) -> bool:
+    return failure.kind == "damaged" and failure.name.startswith("Python ")
 
 
 def _fix(package: Package, failure: LoadFailure, python: PythonFacts, hardware: Hardware) -> str:
@@ -133,7 +141,10 @@ def _fix(package: Package, failure: LoadFailure, python: PythonFacts, hardware: 
         return f"Install a build of {package.name} for this system, or build it here: {commands.rebuild(package)}"
     if failure.kind == "version":
         return f"Install a newer {soname or 'library'}, or use a container with a newer system."
-    return f"Install it again: {commands.install(_distribution(package), reinstall=True)}"
+    install = commands.install(_distribution(package), reinstall=True)
+    if _is_for_another_python(failure):
+        return f"Use {failure.name}. Or take that copy off PYTHONPATH, if it is there, and install one: {install}"
+    return f"Install it again: {install}"
 
 
 def _distribution(package: Package) -> str:

@@ -35,7 +35,9 @@ def read_builds(packages: Packages) -> list[Framework]:
 
 def _framework(name: str, packages: Packages) -> Framework | None:
     copies = packages.copies(name) or [
-        place for place in packages.folders(name) if os.path.isfile(os.path.join(place.path, "version.py"))
+        place
+        for place in packages.folders(name)
+        if os.path.isfile(os.path.join(place.path, "version.py")) and not _has_lost_its_init(name, place, packages)
     ]
     # Removing one of two distributions that share a folder deletes the files of both.
     leftovers = [each for each in packages.named(DISTRIBUTIONS[name]) if name in ("cupy", "onnxruntime")]
@@ -59,6 +61,12 @@ def _framework(name: str, packages: Packages) -> Framework | None:
         hidden_copies=tuple(Copy(path, each.version, each.build) for path, each in hidden),
     )
     return with_kernels(framework, (Kernels(found.declared),) if found.declared else ())
+
+
+def _has_lost_its_init(name: str, place: PackageLocation, packages: Packages) -> bool:
+    """Return whether a folder without an __init__.py was installed with one. It then imports as an empty package."""
+    records = (read_text(each.info, "RECORD") for each in packages.named(DISTRIBUTIONS[name], beside=place.path))
+    return any(f"\n{name}/__init__.py," in f"\n{record}" for record in records)
 
 
 def with_kernels(framework: Framework, kernels: tuple[Kernels, ...]) -> Framework:

@@ -91,6 +91,9 @@ def choose(given: str | None) -> tuple[str, str] | None:
     if given is not None:
         path = os.path.expanduser(given)
         found = given and ((os.path.isdir(path) and _interpreter_in(path)) or _runnable(path) or shutil.which(path))
+        if _is_broken_link(link := found or path):
+            message = f"{link} is a link to {os.path.realpath(link)}, which is not there."
+            raise bad_argument(message, "Install or load that Python, or make the environment again with another.")
         if not found:
             message = f"--python {given!r} is not an interpreter, a command or an environment's folder."
             raise bad_argument(message, "Give a path such as .venv or .venv/bin/python.")
@@ -112,7 +115,13 @@ def _runnable(path: str) -> str | None:
 
 
 def _interpreter_in(folder: str) -> str | None:
-    return next(filter(None, (_runnable(os.path.join(folder, name)) for name in _INTERPRETER_PATHS)), None)
+    """Return an environment's interpreter. One whose base Python is gone is still its own, and no other stands in."""
+    paths = [os.path.join(folder, name) for name in _INTERPRETER_PATHS]
+    return next(filter(_runnable, paths), None) or next(filter(_is_broken_link, paths), None)
+
+
+def _is_broken_link(path: str) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
 
 
 def python_path() -> list[str]:
@@ -139,6 +148,8 @@ def ask(executable: str, limit_s: float) -> Interpreter:
     except subprocess.TimeoutExpired:
         raise InterpreterTooSlow(f"did not answer within {limit_s:.1f} s") from None
     except OSError as error:
+        if _is_broken_link(executable):
+            raise InterpreterFailed(f"is a link to {os.path.realpath(executable)}, which is not there") from None
         raise InterpreterFailed(f"did not start: {error.strerror}") from None
     answer = re.search(rb"^gpucheck (\(.*\))\r?$", result.stdout, re.MULTILINE)
     if not answer:

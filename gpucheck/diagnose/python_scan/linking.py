@@ -33,6 +33,7 @@ class LibraryResolver:
         self.libraries = CudaLibraries(packages, cache)
         self.refusals = Refusals(packages, cache, self.libraries.loader)
         self.torch: LoadedLibraries | None = None  # what `import torch` leaves loaded, once that is known
+        self._torch_modules: list[str] = []
         self._packages = packages
         self._cache = cache
 
@@ -60,6 +61,10 @@ class LibraryResolver:
         if cut := self._cut_short(framework):
             return (LoadFailure("damaged", "", os.path.basename(cut)),)
         if framework.name == "torch":
+            if gone := self._lost_cuda_library(framework):
+                return (LoadFailure("damaged", gone),)
+            if release := self._other_python(self._torch_modules):
+                return (LoadFailure("damaged", f"Python {release}", os.path.basename(self._torch_modules[0])),)
             return self.refusals.find(self.torch, start) if self.torch else ()
         loaded = dict(start)
         if module := python_module(framework, self._packages):
@@ -69,6 +74,21 @@ class LibraryResolver:
             loader.load(loaded, binary)
         # A plug-in may be opened lazily, so that a symbol is missed only if it is called.
         return failures or self.refusals.find(loaded, imported, symbols=False)
+
+    def _lost_cuda_library(self, torch: Framework) -> str | None:
+        """Return the name of PyTorch's library of kernels, if its record has the file and the disk does not."""
+        name = "libtorch_cuda.so"
+        if not self.torch or (name in self.torch and self.torch[name].path) or main_binary(torch, self._packages):
+            return None
+        recorded = (each.shared_objects() for each in self._packages.named("torch", beside=torch.path))
+        return name if any(f"torch/lib/{name}" in files for files in recorded) else None
+
+    def _other_python(self, modules: list[str]) -> str | None:
+        """Return the release of Python in the name of a module's first build, if this one would import no build."""
+        tags = [re.search(r"\.cpython-([0-9])([0-9]+)[^/]*$", each) for each in modules]
+        releases = [tag and f"{tag[1]}.{tag[2]}" for tag in tags]
+        own = self._packages.interpreter.version.rpartition(".")[0]
+        return releases[0] if releases and all(each not in (None, own) for each in releases) else None
 
     def _cut_short(self, framework: Framework) -> str | None:
         """Return a main binary that cannot be read and is shorter than its record says, as a full disk leaves one."""
@@ -100,6 +120,7 @@ class LibraryResolver:
                 named = re.findall(r"""_preload_cuda_deps\(['"]\w+['"], *['"]lib(\w+)\.so""", source)
                 libraries.preload(loaded, named or listed, torch.cuda_major)
         modules = [os.path.join(path, name) for name in list_folder(path) if re.fullmatch(r"_C\b.*\.so", name)]
+        self._torch_modules = modules
         own = [torch_library(path, name, self._packages) for name in _TORCH_LIBRARIES]
         for binary in filter(None, [*modules[:1], *own]):
             loader.load(loaded, binary)

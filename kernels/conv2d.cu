@@ -39,19 +39,26 @@ struct Term {
 // A slope of 1 is no activation, and one of 0 is ReLU.
 struct Finish {
     const float* biases;
-    float slope;
+    float slope, lowest;  // ReLU must not multiply an infinity by 0
+
+    __device__ Finish(const float* biases, float slope)
+        : biases(biases), slope(slope), lowest(slope == 0.f ? 0.f : __uint_as_float(0xff800000)) {
+        asm("" : "+f"(lowest));  // or the compiler branches on the slope at every output
+    }
 
     __device__ float bias(int filter) const { return biases ? __ldg(biases + filter) : 0.f; }
-    __device__ float operator()(float sum, float bias) const {
-        const float value = sum + bias;
-        return value < 0.f ? (slope == 0.f ? 0.f : slope * value) : value;
-    }
+    __device__ float activate(float value) const { return value < 0.f ? slope * fmaxf(value, lowest) : value; }
+    __device__ float operator()(float sum, float bias) const { return activate(sum + bias); }
 };
 
-#if DIRECT
+#if STRIPS
+#include "conv2d_strips.cuh"
+#elif DIRECT
 #include "conv2d_direct.cuh"
 #elif WINOGRAD
 #include "conv2d_winograd.cuh"
+#elif POINTWISE
+#include "conv2d_pointwise.cuh"
 #elif WGMMA
 #include "conv2d_wgmma.cuh"
 #elif CHANNELS_LAST

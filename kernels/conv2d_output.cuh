@@ -28,6 +28,16 @@ struct PixelRows {
     }
 };
 typedef PixelRows<false> Output;
+#elif WGMMA
+// These kernels have a `store` of their own for this type, which takes the place of wgmma_product.cuh's.
+struct Output {
+    float* y;
+    const Shape& shape;
+    Finish finish;
+
+    __device__ bool holds_plainly(int, int) const { return false; }
+    __device__ Output plain(int) const { return *this; }
+};
 #else
 // A whole, aligned tile whose pixels all lie in one image.
 struct WithinImage {
@@ -52,10 +62,9 @@ struct Output {
     const Shape& shape;
     Finish finish;
 
-    // Only wgmma is fast enough for the checks to matter.
     __device__ bool holds_plainly(int top, int left) const {
-        return WGMMA && top + BM <= shape.filters && columns(left).within + BN <= shape.out_plane() &&
-               shape.out_plane() % 2 == 0 && (i64)y % 8 == 0;
+        return top + BM <= shape.filters && columns(left).within + BN <= shape.out_plane() &&
+               shape.out_plane() % 4 == 0 && (i64)y % 16 == 0;
     }
     __device__ WithinImage plain(int left) const {
         const Place at = columns(left);

@@ -15,7 +15,7 @@ from gpucheck.spec.dtypes import Array
 from gpucheck.spec.plan import Launch, Routine
 from gpucheck.spec.space import Config, Value
 from gpucheck.spec.tensor_map import OperandMap
-from gpucheck.tune.builtin import conv2d_tilings
+from gpucheck.tune.builtin import conv2d_strips, conv2d_tilings
 from gpucheck.tune.builtin import tiling as tilings
 from gpucheck.tune.builtin.tiling import LARGEST_SIZE, SPLITS, Tiling
 from gpucheck.tune.kernel import Builtin
@@ -25,6 +25,7 @@ from gpucheck.util.threads import in_parts
 ACTIVATIONS = ("none", "relu", "leaky_relu")
 # The 3 x 3 convolutions of a ResNet of 32 channels on 80 x 998, as for ten seconds of speech.
 _LAYERS = ((32, 80, 998), (64, 40, 499), (128, 20, 250), (256, 10, 125))
+_mapped = partial(OperandMap, swizzle=128, round_to_tf32=True)
 
 
 def convolution(p: Any) -> Convolution:
@@ -81,10 +82,10 @@ def _reference(x: Array, weight: Array, *rest: Any, p: Any) -> Array:
 
 
 def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
-    """wgmma has a shortlist of its own, since the estimate of cost has not been fitted to it for a convolution."""
+    """`direct-wgmma` has a shortlist of its own, since the estimate of cost has not been fitted to it."""
     return [
         config
-        for fits in (conv2d_tilings.fits, conv2d_tilings.wgmma_fits)
+        for fits in (conv2d_tilings.fits, conv2d_tilings.strip_fits)
         for config in tilings.shortlist(fits(convolution(p), p.math, device), conv2d_tilings.SHAPES_TRIED, device)
     ]
 
@@ -92,34 +93,49 @@ def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
 def _defines(c: Any, p: Any) -> dict[str, Value]:
     algorithm = {"DIRECT": c.ALGORITHM.startswith("direct"), "WINOGRAD": c.ALGORITHM == "winograd"}
     algorithm |= {"WGMMA": c.ALGORITHM == "wgmma", "CHANNELS_LAST": bool(p.channels_last)}
+    algorithm |= {"POINTWISE": conv2d_tilings.is_pointwise(Tiling.of(c)), "STRIPS": c.ALGORITHM == "direct-wgmma"}
     geometry = {name.upper(): p[name] for name in ("stride_h", "stride_w", "dilation_h", "dilation_w")}
     return {**algorithm, "TENSOR_CORES": "mma" in c.ALGORITHM, "WINDOW_H": p.r, "WINDOW_W": p.s, **geometry}
 
 
-def _maps(c: Any, problem: Convolution, start: int) -> list[object]:
-    """Return wgmma's maps of the images and the filters. Those of NCHW arrays are of the copies in the workspace."""
-    pixels, filters = (c.BM, c.BN) if problem.channels_last else (c.BN, c.BM)
-    x_at, weight_at = (None, None) if problem.channels_last else (start, start + 4 * math.prod(problem.input_shape))
-    images, windows = (problem.batch, *problem.image, problem.channels), conv2d_tilings.windows(problem)
+def _as_struct(numbers: tuple[int, ...]) -> np.void:
+    return np.void(np.array(numbers, np.int32).tobytes())
+
+
+def _filter_map(problem: Convolution, rows: int, copied_at: int | None = None) -> OperandMap:
     matrix = (problem.filters, problem.taps * problem.channels)
-    mapped = partial(OperandMap, swizzle=128, round_to_tf32=True)
-    return [
-        mapped("x", shape=images, box=(pixels, 32), workspace_offset=x_at, windows=windows),
-        mapped("weight", shape=matrix, box=(filters, 32), workspace_offset=weight_at),
-    ]
+    return _mapped("weight", shape=matrix, box=(rows, 32), workspace_offset=copied_at)
+
+
+def _maps(tiling: Tiling, problem: Convolution, start: int) -> list[object]:
+    """Return wgmma's maps of the images and the filters, or of their copies from `start` in the workspace."""
+    batch, channels = problem.batch, problem.channels
+    images = partial(_mapped, "x", shape=(batch, *problem.image, channels), windows=conv2d_tilings.windows(problem))
+    if problem.channels_last:
+        return [images(box=(tiling.BM, 32)), _filter_map(problem, tiling.BN)]
+    pixels, _ = conv2d_tilings.copied_places(problem)
+    if problem.taps > 1:
+        filters = _filter_map(problem, tiling.BM, start + 4 * pixels * channels)
+        return [images(box=(tiling.BN, 32), workspace_offset=start), filters]
+    if conv2d_tilings.is_pointwise(tiling):
+        x = _mapped("x", shape=(batch, channels, math.prod(problem.image)), box=(1, 32, 32))
+    else:
+        x = _mapped("x", shape=(pixels, channels), box=(tiling.BN, 32), workspace_offset=start)
+    return [x, _filter_map(problem, tiling.BM)]
 
 
 def _launches(c: Any, p: Any, device: DeviceProfile) -> list[Launch]:
     problem = convolution(p)
     fit, size = conv2d_tilings.fit(Tiling.of(c), problem), math.prod(problem.output_shape)
-    sizes = (*problem.input_shape, *problem.output_shape[1:], *problem.padding)
-    shape = np.void(np.array(sizes, np.int32).tobytes())
+    shape = _as_struct((*problem.input_shape, *problem.output_shape[1:], *problem.padding))
     slope = "slope" if p.activation == "leaky_relu" else np.float32(p.activation == "none")
     finish = ["bias" if p.bias else np.uint64(0), slope, shape]
 
     # The workspace holds each split's partial sums, and then Winograd's transformed filters or wgmma's copies.
     partial_floats = cdiv(c.SPLIT * size, 32) * 32 if c.SPLIT > 1 else 0
     workspace, offset = Workspace(4 * partial_floats), np.int64(partial_floats)
+    function = f"conv2d_{c.ALGORITHM.removesuffix('-mma')}"
+    blocks, threads = tilings.blocks_and_threads(fit, device)
     launches: list[Launch] = []
     inputs: list[object] = ["x", "weight"]
     extra: list[object] = []
@@ -128,17 +144,18 @@ def _launches(c: Any, p: Any, device: DeviceProfile) -> list[Launch]:
         workspace = Workspace(4 * (partial_floats + 16 * pairs))
         inputs, extra = ["x", workspace], [offset, "weight"]
         launches += [tilings.elementwise_launch("conv2d_winograd_filters", pairs, [workspace, *extra, shape], device)]
+    elif c.ALGORITHM == "direct-wgmma":
+        function, blocks, threads = "conv2d_strips", min(fit.tiles, device.sm_count), threads + 128
+        inputs = ["x", _filter_map(problem, c.BM)]
+        extra = [_as_struct(conv2d_strips.strips(problem, c.BN)[:4])]
     elif c.ALGORITHM == "wgmma":
-        inputs = _maps(c, problem, 4 * partial_floats)
-        if not problem.channels_last:
-            places = (p.batch * p.h * p.w, p.filters * problem.taps)
-            workspace = Workspace(4 * (partial_floats + sum(places) * p.channels))
-            grid = sum(cdiv(each, 128) for each in places) * p.channels // 32
+        inputs = _maps(fit.tiling, problem, 4 * partial_floats)
+        if fit.copied:
+            workspace = Workspace(4 * (partial_floats + fit.copied))
+            grid = sum(cdiv(each, 128) for each in conv2d_tilings.copied_places(problem)) * p.channels // 32
             launches += [Launch("conv2d_reorder", grid=grid, block=256, args=[workspace, offset, "x", "weight", shape])]
 
-    blocks, threads = tilings.blocks_and_threads(fit, device)
     args = ["y", *inputs, *finish] if c.SPLIT == 1 else [workspace, *inputs, np.uint64(0), np.float32(1), shape]
-    function = f"conv2d_{c.ALGORITHM.removesuffix('-mma')}"
     launches += [Launch(function, grid=(blocks, c.SPLIT), block=threads, shared=fit.shared_bytes, args=[*args, *extra])]
     if c.SPLIT > 1:
         args = ["y", workspace, *finish, np.int32(c.SPLIT)]
@@ -165,7 +182,7 @@ conv2d = Builtin(
         "BM": [8, 16, 32, 64, 128, 256],
         "BN": range(32, 1281, 32),
         "BK": [4, 8, 16, 32, 64],
-        "WM": [8, 16, 32, 64],
+        "WM": [8, 16, 32, 64, 128, 256],
         "WN": range(8, 321, 8),
         "SLICES": [1, 2, 4, 8],
         "STAGES": [1, 2, 3, 4, 8],

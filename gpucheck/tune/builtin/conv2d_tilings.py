@@ -1,18 +1,38 @@
 """Lists the tilings of conv2d's algorithms that suit a problem, with the blocks and shared memory that each takes."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import islice, product
 from math import prod
 
 from gpucheck.launch import DeviceProfile, cdiv, clamp_stages
 from gpucheck.spec.convolution import Convolution
 from gpucheck.spec.tensor_map import Windows
+from gpucheck.tune.builtin import conv2d_strips
 from gpucheck.tune.builtin import tiling as tilings
 from gpucheck.tune.builtin.tiling import LARGEST_SIZE, Fit, Tiling
 
-SHAPES_TRIED = {"implicit": 6, "direct": 6, "winograd": 4, "implicit-mma": 10, "direct-mma": 8, "wgmma": 5}
-_MOST_TAPS, _MOST_PATCH_PER_THREAD = 49, 16
+SHAPES_TRIED = {"implicit": 6, "direct": 6, "winograd": 4}
+SHAPES_TRIED |= {"implicit-mma": 8, "direct-mma": 8, "wgmma": 6, "direct-wgmma": 5}
+_MOST_TAPS, _MOST_STRIP_TAPS, _MOST_PATCH_PER_THREAD = 49, 9, 16
 _WINDOW_BYTES = 16  # `Window` of kernels/conv2d_channels_last.cuh
+_STORE_BYTES = 8 * 40 * 4  # for each warp of `store` in kernels/conv2d_wgmma.cuh
+_FURTHER_WIDTHS = (160, 192, 224)  # of wgmma's tiles, since an SM takes so few that the last wave matters
+
+
+def is_pointwise(tiling: Tiling) -> bool:
+    """Return whether a tiling is one of kernels/conv2d_pointwise.cuh, in which a warp takes 16 pixels."""
+    return tiling.ALGORITHM == "wgmma" and tiling.WN == 16
+
+
+def _pointwise_columns(problem: Convolution) -> int:
+    return problem.batch * cdiv(prod(problem.image), 32) * 32
+
+
+def copied_places(problem: Convolution) -> tuple[int, int]:
+    """Return how many pixels, and how many taps of filters, `conv2d_reorder` copies. Each has all the channels."""
+    if problem.taps == 1:
+        return problem.batch * prod(problem.output_shape[2:]), 0
+    return problem.batch * prod(problem.image), problem.filters * problem.taps
 
 
 def fit(tiling: Tiling, problem: Convolution, plain: bool = False) -> Fit:
@@ -23,12 +43,22 @@ def fit(tiling: Tiling, problem: Convolution, plain: bool = False) -> Fit:
         tiles = groups * cdiv(batch * cdiv(height, 2) * cdiv(width, 2), tiling.BN // 4)
         nbytes = 4 * tiling.STAGES * tiling.BK * (16 * tiling.BM + 4 * tiling.BN)
         return Fit(tiling, tiles, nbytes, problem.channels, 8, 9, output_effort=12)
+    if tiling.ALGORITHM == "direct-wgmma":
+        cut = conv2d_strips.strips(problem, tiling.BN)
+        tiles, nbytes = groups * cdiv(cut.pixels, tiling.BN), conv2d_strips.shared_bytes(tiling, cut)
+        effort = 0.31 + 15 / tiling.BM  # a term is read from the patch once for all of the tile's filters
+        return Fit(tiling, tiles, nbytes, problem.channels, tiling.BK, taps, effort, output_effort=2)
     tensor_cores = tiling.arithmetic == "tensor-cores"
     pixels, depth = batch * height * width, problem.channels * taps
     rows, columns = (pixels, filters) if problem.channels_last else (filters, pixels)
     tiles = cdiv(rows, tiling.BM) * cdiv(columns, tiling.BN)
+    if is_pointwise(tiling):
+        return Fit(tiling, groups * cdiv(_pointwise_columns(problem), tiling.BN), tilings.wgmma_bytes(tiling), depth)
     if tiling.ALGORITHM == "wgmma":
-        return Fit(tiling, tiles, tilings.wgmma_bytes(tiling), depth)
+        if problem.channels_last:
+            return Fit(tiling, tiles, tilings.wgmma_bytes(tiling), depth)
+        nbytes = tilings.wgmma_bytes(tiling) + tiling.threads // 32 * _STORE_BYTES
+        return Fit(tiling, tiles, nbytes, depth, copied=sum(copied_places(problem)) * problem.channels)
     if tiling.ALGORITHM.startswith("implicit"):
         nbytes = tilings.product_bytes(tiling, True, problem.channels_last)
         nbytes += _WINDOW_BYTES * tiling.BM * problem.channels_last
@@ -65,9 +95,11 @@ def _direct(tensor_cores: bool, height: int, device: DeviceProfile) -> Iterator[
 
 
 def fits(problem: Convolution, math: str, device: DeviceProfile) -> Iterator[Fit]:
-    """Yield every tiling that suits the problem, the math mode and the device, but for those of `wgmma_fits`."""
+    """Yield every tiling that suits the problem, the math mode and the device, but for those of `strip_fits`."""
     wanted = tilings.useful_arithmetic(math, device)
     tensor_cores = "tensor-cores" in wanted
+    if tensor_cores:
+        yield from (fit(each, problem) for each in _wgmma(problem, device))
     for tiling, plain in tilings.products("implicit-mma" if tensor_cores else "implicit", device):
         if problem.channels_last or tiling.threads % tiling.BN == 0:
             yield fit(tiling, problem, plain)
@@ -89,18 +121,63 @@ def windows(problem: Convolution) -> Windows:
     return Windows(tuple(-pad for pad in problem.padding), upper, problem.stride)
 
 
-def wgmma_fits(problem: Convolution, math: str, device: DeviceProfile) -> Iterator[Fit]:
-    """Yield the tilings that use wgmma, if an im2col map can describe the problem.
+def _has_window_map(problem: Convolution) -> bool:
+    """Return whether an im2col map can describe the problem, or the copy of its arrays.
 
     Such a map's corners are signed bytes, and a tap's offset in its window is an unsigned one.
     """
     mapped = windows(problem)
-    if (
-        "tensor-cores" in tilings.useful_arithmetic(math, device)
-        and problem.channels % 32 == 0
+    pixels = max(problem.batch * prod(problem.image), copied_places(problem)[0])
+    return (
+        problem.channels % 32 == 0
         and all(-128 <= each <= 127 for each in (*mapped.lower, *mapped.upper))
         and max(problem.reach((1, 1))) <= 256
         and max(problem.stride) <= 8
-        and (problem.channels_last or prod(problem.input_shape) <= LARGEST_SIZE)  # it is copied
+        and (problem.channels_last or pixels * problem.channels <= LARGEST_SIZE)
+    )
+
+
+def _has_plane_map(problem: Convolution) -> bool:
+    """Return whether the problem is a product of NCHW arrays as they are, whose rows are multiples of 16 bytes."""
+    return (
+        (problem.window, problem.stride, problem.padding, problem.channels_last) == ((1, 1), (1, 1), (0, 0), False)
+        and problem.channels % 4 == prod(problem.image) % 4 == 0
+        and _pointwise_columns(problem) <= LARGEST_SIZE
+    )
+
+
+def _wgmma(problem: Convolution, device: DeviceProfile) -> Iterator[Tiling]:
+    if _has_plane_map(problem):
+        yield from tilings.wgmma_products(False, device)
+    if _has_window_map(problem):
+        for tiling in tilings.wgmma_products(True, device):
+            yield tiling
+            if (tiling.BM, tiling.BN, tiling.STAGES) == (128, 256, 4):
+                yield from (tiling._replace(BN=width, WN=width) for width in _FURTHER_WIDTHS)
+
+
+def strip_fits(problem: Convolution, math: str, device: DeviceProfile) -> Iterator[Fit]:
+    """Yield the tilings of kernels/conv2d_strips.cuh, each with the longest pipeline that has room.
+
+    A bulk copy needs filters of a multiple of 16 bytes, and the kernel counts in 32 bits.
+    """
+    padded = (size + 2 * pad for size, pad in zip(problem.image, problem.padding, strict=True))
+    if (
+        "tensor-cores" not in tilings.useful_arithmetic(math, device)
+        or not any(tilings.wgmma_products(True, device))
+        or problem.channels_last
+        or problem.taps > _MOST_STRIP_TAPS
+        or problem.channels * problem.taps % 4
+        or max(problem.stride) > 8
+        or max(prod(problem.input_shape), 2 * problem.batch * prod(padded)) > LARGEST_SIZE
     ):
-        yield from (fit(each, problem) for each in tilings.wgmma_products(True, device))
+        return
+    for filters, pixels in product((32, 64, 128, 256), (128, 256, 512)):
+        if filters * pixels <= 256 * 128:
+            # A small tile needs longer batches of wgmmas, which 16 channels allow.
+            depths = [32] if problem.taps == 1 else [16, 8] if filters * pixels < 256 * 128 and pixels < 512 else [8]
+            options = (
+                fit(Tiling("direct-wgmma", filters, pixels, depth, filters, pixels // 8, 1, stages), problem)
+                for depth, stages in product(depths, (3, 2))
+            )
+            yield from islice((each for each in options if each.shared_bytes <= device.max_shared_bytes_per_block), 1)

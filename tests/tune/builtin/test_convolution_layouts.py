@@ -28,6 +28,10 @@ def wgmma(wide, narrow, split=1):
     return {"ALGORITHM": "wgmma", **tile, "SLICES": 1, "STAGES": 4, "SPLIT": split}
 
 
+def pointwise(filters, pixels, split=1):
+    return {**wgmma(pixels, filters, split), "WM": filters, "WN": 16}
+
+
 def test_the_reference_of_channels_last_arrays_is_the_definition():
     instance = layer("fp32", 2, 3, 4, 5, 6, **THREE_BY_THREE, bias=True, channels_last=True)
     inputs = small_integers(instance, 0)
@@ -52,6 +56,46 @@ def test_wgmma_takes_any_padding_stride_and_dilation(channels_last, geometry):
     instance = layer("tf32", 3, 64, 13, 23, 10, **geometry, channels_last=channels_last)
     assert "wgmma" in {config["ALGORITHM"] for config in instance.listed.values()}
     check_exactly(instance, [wgmma(64, 64)])
+
+
+@pytest.mark.parametrize("width", [160, 224])
+def test_wgmma_takes_widths_that_are_no_power_of_two(width):
+    check_exactly(layer("tf32", 5, 32, 7, 7, 130, sms=1, **THREE_BY_THREE, bias=True), [wgmma(width, 128)])
+
+
+def test_a_1x1_convolution_reads_nchw_arrays_in_place():
+    sizes = [(3, 100, 14, 14, 70), (2, 4, 2, 2, 1), (5, 32, 3, 12, 64), (2, 164, 8, 8, 132)]
+    for size, finish in zip(sizes, FINISHES, strict=True):
+        instance = layer("tf32", *size, r=1, s=1, **finish)
+        assert instance.plan(pointwise(64, 64)).workspace_bytes == 0
+        check_exactly(instance, [pointwise(64, 64), pointwise(64, 64, split=2)])
+    check_exactly(layer("tf32", 2, 64, 10, 10, 260, sms=1, r=1, s=1, bias=True), [pointwise(256, 128)])
+
+
+@pytest.mark.parametrize(
+    ("change", "offered"),
+    [
+        ({}, True),
+        ({"channels": 36}, True),
+        ({"channels": 34}, False),
+        ({"h": 27, "w": 27}, False),
+        ({"pad_w": 2}, False),
+        ({"stride_h": 2}, False),
+        ({"s": 3}, False),
+        ({"channels_last": True}, False),
+        ({"batch": 2**26, "h": 2, "w": 2}, False),
+    ],
+)
+def test_arrays_are_read_in_place_only_where_a_map_can_describe_them(change, offered):
+    problem = {"batch": 32, "channels": 64, "h": 28, "w": 28, "filters": 256, "r": 1, "s": 1, **change}
+    listed = instance_of("conv2d", "tf32", **problem).listed.values()
+    assert any((config["ALGORITHM"], config["WN"]) == ("wgmma", 16) for config in listed) == offered
+
+
+def test_a_strided_1x1_convolution_copies_only_the_pixels_that_it_reads():
+    instance = layer("tf32", 3, 64, 13, 23, 10, r=1, s=1, stride_h=2, stride_w=2, pad_h=3, pad_w=1, bias=True)
+    assert instance.plan(wgmma(64, 64)).workspace_bytes == 4 * 3 * 64 * 10 * 13
+    check_exactly(instance, [wgmma(64, 64), wgmma(64, 64, split=2)])
 
 
 @pytest.mark.parametrize("math", accuracy.MATH_MODES)

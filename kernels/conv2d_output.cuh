@@ -21,14 +21,17 @@ struct PixelRows {
         if (!IS_PLAIN && pixel >= shape.out_pixels()) return;
         float values[N], *to = y + shape.out_image(0) + (i64)pixel * shape.filters + filter;
 #pragma unroll
-        for (int i = 0; i < N; ++i)
-            values[i] = finish(sums[i], IS_PLAIN || filter + i < shape.filters ? finish.bias(filter + i) : 0.f);
+        for (int i = 0; i < N; ++i) {
+            const bool exists = IS_PLAIN || filter + i < shape.filters;
+            values[i] = WGMMA || !exists ? sums[i] : finish(sums[i], finish.bias(filter + i));  // wgmma's are finished
+        }
         if (IS_PLAIN) store_aligned(to, values);
         else store_run(to, values, shape.filters - filter);
     }
 };
-typedef PixelRows<false> Output;
-#elif WGMMA
+#endif
+
+#if WGMMA
 // These kernels have a `store` of their own for this type, which takes the place of wgmma_product.cuh's.
 struct Output {
     float* y;
@@ -38,6 +41,8 @@ struct Output {
     __device__ bool holds_plainly(int, int) const { return false; }
     __device__ Output plain(int) const { return *this; }
 };
+#elif CHANNELS_LAST
+typedef PixelRows<false> Output;
 #else
 // A whole, aligned tile whose pixels all lie in one image.
 struct WithinImage {

@@ -9,8 +9,17 @@ constexpr bool TRANSPOSE_A = false, TRANSPOSE_B = true;  // both operands have t
 
 // A window of one tap may skip pixels, so the copy holds just those that it reads: one for each of the output's.
 constexpr bool GATHERS = TAPS == 1 && !CHANNELS_LAST;
+constexpr bool PIXELS_WIDE = !(CHANNELS_LAST && B_IS_WIDE);
 
-#if !CHANNELS_LAST
+#if CHANNELS_LAST
+__device__ __forceinline__ void store(float (&sum)[WIDE / 2], Corner at, const Output& output) {
+    finish_all(sum, output.finish, output.shape.filters,
+               [&](int i) { return at.left + (B_IS_WIDE ? column_of(i) : narrow_row(i / 2 % 2)); });
+    const PixelRows<false> rows = {output.y, output.shape, output.finish};
+    if (rows.holds_plainly(at.top, at.left)) store(sum, at, rows.plain(at.left));
+    else store(sum, at, rows);
+}
+#else
 // A warp passes 8 filters at 32 pixels through shared memory, after the barriers. Each lane then has one pixel, so the
 // warp writes runs of 128 bytes, wherever the images begin and end.
 __device__ __forceinline__ void store(float (&sum)[WIDE / 2], Corner at, const Output& output) {
@@ -50,7 +59,7 @@ conv2d_wgmma(float* y, const __grid_constant__ TensorMap x, const __grid_constan
     auto copy = [&](Corner tile, int k, unsigned to, Barrier done) {
         const WindowCorner at(shape, CHANNELS_LAST ? tile.top : tile.left);
         const Term term(shape, k);
-        const unsigned windows = to + (CHANNELS_LAST ? WIDE_BYTES : 0), filters = to + (CHANNELS_LAST ? 0 : WIDE_BYTES);
+        const unsigned windows = to + (PIXELS_WIDE ? 0 : WIDE_BYTES), filters = to + (PIXELS_WIDE ? WIDE_BYTES : 0);
         if (GATHERS) bulk_copy(windows, x, k, tile.left, done);
         else bulk_copy_windows(windows, x, term.channel, at.column, at.row, at.image, term.right, term.down, done);
         bulk_copy(filters, w, k, CHANNELS_LAST ? tile.left : tile.top, done);
@@ -65,6 +74,7 @@ conv2d_wgmma(float* y, const __grid_constant__ TensorMap x, const __grid_constan
 extern "C" __global__ void __launch_bounds__(256)
 conv2d_reorder(float* to, i64 offset, const float* x, const float* w, Shape shape) {
     __shared__ float tile[32][129];
+    await_earlier_launch(true);
     const int channels = shape.channels, groups = channels / 32, first_channel = blockIdx.x % groups * 32;
     const int pixels = GATHERS ? shape.out_pixels() : shape.batch * shape.plane();
     const int chunk = blockIdx.x / groups, pixel_chunks = cdiv(pixels, 128);

@@ -29,6 +29,11 @@ PARTIAL_TILES = {
             )
             for order in ("false", "true")
         ),
+        f"batch=33,channels=96,h=14,w=71,filters=260,{SAME},bias=true,activation=relu",
+        f"batch=70,channels=44,h=7,w=7,filters=37,{SAME},stride_h=2,stride_w=2",
+        "batch=37,channels=100,h=14,w=14,filters=260,r=1,s=1,bias=true",
+        "batch=3,channels=64,h=13,w=23,filters=3,r=1,s=1,stride_h=2,stride_w=2,pad_h=3",
+        f"batch=9,channels=32,h=57,w=58,filters=62,{SAME},bias=true,channels_last=true",
         f"batch=2,channels=11,h=7,w=5,filters=37,{SAME},channels_last=true",
         "batch=3,channels=9,h=13,w=37,filters=10,r=2,s=5,stride_w=3,dilation_h=4,pad_h=5,bias=true,activation=relu",
     ],

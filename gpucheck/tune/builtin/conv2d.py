@@ -12,7 +12,7 @@ from gpucheck.launch import DeviceProfile, cdiv
 from gpucheck.spec.args import In, Out, Scalar, Workspace
 from gpucheck.spec.convolution import Convolution, correlate
 from gpucheck.spec.dtypes import Array
-from gpucheck.spec.plan import Launch, Routine
+from gpucheck.spec.plan import Launch, OverlappingLaunch, Routine
 from gpucheck.spec.space import Config, Value
 from gpucheck.spec.tensor_map import OperandMap
 from gpucheck.tune.builtin import conv2d_strips, conv2d_tilings
@@ -93,7 +93,10 @@ def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
 def _defines(c: Any, p: Any) -> dict[str, Value]:
     algorithm = {"DIRECT": c.ALGORITHM.startswith("direct"), "WINOGRAD": c.ALGORITHM == "winograd"}
     algorithm |= {"WGMMA": c.ALGORITHM == "wgmma", "CHANNELS_LAST": bool(p.channels_last)}
-    algorithm |= {"POINTWISE": conv2d_tilings.is_pointwise(Tiling.of(c)), "STRIPS": c.ALGORITHM == "direct-wgmma"}
+    algorithm |= {
+        "POINTWISE": conv2d_tilings.is_pointwise(Tiling.of(c), convolution(p)),
+        "STRIPS": c.ALGORITHM == "direct-wgmma",
+    }
     geometry = {name.upper(): p[name] for name in ("stride_h", "stride_w", "dilation_h", "dilation_w")}
     return {**algorithm, "TENSOR_CORES": "mma" in c.ALGORITHM, "WINDOW_H": p.r, "WINDOW_W": p.s, **geometry}
 
@@ -117,7 +120,7 @@ def _maps(tiling: Tiling, problem: Convolution, start: int) -> list[object]:
     if problem.taps > 1:
         filters = _filter_map(problem, tiling.BM, start + 4 * pixels * channels)
         return [images(box=(tiling.BN, 32), workspace_offset=start), filters]
-    if conv2d_tilings.is_pointwise(tiling):
+    if conv2d_tilings.is_pointwise(tiling, problem):
         x = _mapped("x", shape=(batch, channels, math.prod(problem.image)), box=(1, 32, 32))
     else:
         x = _mapped("x", shape=(pixels, channels), box=(tiling.BN, 32), workspace_offset=start)
@@ -160,7 +163,7 @@ def _launches(c: Any, p: Any, device: DeviceProfile) -> list[Launch]:
     if c.SPLIT > 1:
         args = ["y", workspace, *finish, np.int32(c.SPLIT)]
         launches += [tilings.elementwise_launch("conv2d_sum", size, args, device)]
-    return launches
+    return [OverlappingLaunch(**vars(each)) for each in launches]
 
 
 def _routines(p: Any) -> list[Routine]:
@@ -179,10 +182,10 @@ conv2d = Builtin(
     source=shipped_kernel("conv2d.cu"),
     params={
         "ALGORITHM": list(conv2d_tilings.SHAPES_TRIED),
-        "BM": [8, 16, 32, 64, 128, 256],
+        "BM": [8, 16, *range(32, 257, 32)],
         "BN": range(32, 1281, 32),
         "BK": [4, 8, 16, 32, 64],
-        "WM": [8, 16, 32, 64, 128, 256],
+        "WM": [8, 16, *range(32, 257, 32)],
         "WN": range(8, 321, 8),
         "SLICES": [1, 2, 4, 8],
         "STAGES": [1, 2, 3, 4, 8],

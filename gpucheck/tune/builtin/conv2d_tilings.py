@@ -12,16 +12,18 @@ from gpucheck.tune.builtin import tiling as tilings
 from gpucheck.tune.builtin.tiling import LARGEST_SIZE, Fit, Tiling
 
 SHAPES_TRIED = {"implicit": 6, "direct": 6, "winograd": 4}
-SHAPES_TRIED |= {"implicit-mma": 8, "direct-mma": 8, "wgmma": 6, "direct-wgmma": 5}
+SHAPES_TRIED |= {"implicit-mma": 10, "direct-mma": 8, "wgmma": 6, "direct-wgmma": 8}
 _MOST_TAPS, _MOST_STRIP_TAPS, _MOST_PATCH_PER_THREAD = 49, 9, 16
+_FEW_FILTERS = 16  # up to here the smallest tile of a matrix product is mostly padding
 _WINDOW_BYTES = 16  # `Window` of kernels/conv2d_channels_last.cuh
 _STORE_BYTES = 8 * 40 * 4  # for each warp of `store` in kernels/conv2d_wgmma.cuh
 _FURTHER_WIDTHS = (160, 192, 224)  # of wgmma's tiles, since an SM takes so few that the last wave matters
+_WGMMA_OUTPUT_EFFORT = 4  # no arithmetic overlaps the stores, which wait for memory
 
 
-def is_pointwise(tiling: Tiling) -> bool:
+def is_pointwise(tiling: Tiling, problem: Convolution) -> bool:
     """Return whether a tiling is one of kernels/conv2d_pointwise.cuh, in which a warp takes 16 pixels."""
-    return tiling.ALGORITHM == "wgmma" and tiling.WN == 16
+    return tiling.ALGORITHM == "wgmma" and tiling.WN == 16 and not problem.channels_last
 
 
 def _pointwise_columns(problem: Convolution) -> int:
@@ -47,18 +49,19 @@ def fit(tiling: Tiling, problem: Convolution, plain: bool = False) -> Fit:
         cut = conv2d_strips.strips(problem, tiling.BN)
         tiles, nbytes = groups * cdiv(cut.pixels, tiling.BN), conv2d_strips.shared_bytes(tiling, cut)
         effort = 0.31 + 15 / tiling.BM  # a term is read from the patch once for all of the tile's filters
-        return Fit(tiling, tiles, nbytes, problem.channels, tiling.BK, taps, effort, output_effort=2)
+        return Fit(tiling, tiles, nbytes, problem.channels, tiling.BK, taps, effort, output_effort=_WGMMA_OUTPUT_EFFORT)
     tensor_cores = tiling.arithmetic == "tensor-cores"
     pixels, depth = batch * height * width, problem.channels * taps
     rows, columns = (pixels, filters) if problem.channels_last else (filters, pixels)
     tiles = cdiv(rows, tiling.BM) * cdiv(columns, tiling.BN)
-    if is_pointwise(tiling):
-        return Fit(tiling, groups * cdiv(_pointwise_columns(problem), tiling.BN), tilings.wgmma_bytes(tiling), depth)
     if tiling.ALGORITHM == "wgmma":
-        if problem.channels_last:
-            return Fit(tiling, tiles, tilings.wgmma_bytes(tiling), depth)
-        nbytes = tilings.wgmma_bytes(tiling) + tiling.threads // 32 * _STORE_BYTES
-        return Fit(tiling, tiles, nbytes, depth, copied=sum(copied_places(problem)) * problem.channels)
+        nbytes, copied = tilings.wgmma_bytes(tiling), 0
+        if is_pointwise(tiling, problem):
+            tiles = groups * cdiv(_pointwise_columns(problem), tiling.BN)
+        elif not problem.channels_last:
+            nbytes += tiling.threads // 32 * _STORE_BYTES
+            copied = sum(copied_places(problem)) * problem.channels
+        return Fit(tiling, tiles, nbytes, depth, output_effort=_WGMMA_OUTPUT_EFFORT, copied=copied)
     if tiling.ALGORITHM.startswith("implicit"):
         nbytes = tilings.product_bytes(tiling, True, problem.channels_last)
         nbytes += _WINDOW_BYTES * tiling.BM * problem.channels_last
@@ -105,10 +108,10 @@ def fits(problem: Convolution, math: str, device: DeviceProfile) -> Iterator[Fit
             yield fit(tiling, problem, plain)
     if problem.channels_last:
         return
-    if 1 < problem.taps <= _MOST_TAPS:
+    if problem.taps <= _MOST_TAPS and (problem.taps > 1 or problem.filters <= _FEW_FILTERS):
         for tiling, plain in _direct(tensor_cores, problem.output_shape[2], device):
             if _patch_floats(tiling, problem) <= _MOST_PATCH_PER_THREAD * tiling.threads:
-                yield fit(tiling, problem, plain)
+                yield fit(tiling, problem, plain and problem.taps > 1)
     suits = (problem.window, problem.stride, problem.dilation) == ((3, 3), (1, 1), (1, 1))
     if suits and "winograd-2x2" in wanted and clamp_stages(2, device) == 2:
         for filters, pixels in ((64, 128), (32, 256)):  # its eight warps share out the points, and not the tile
@@ -150,10 +153,10 @@ def _wgmma(problem: Convolution, device: DeviceProfile) -> Iterator[Tiling]:
     if _has_plane_map(problem):
         yield from tilings.wgmma_products(False, device)
     if _has_window_map(problem):
-        for tiling in tilings.wgmma_products(True, device):
-            yield tiling
-            if (tiling.BM, tiling.BN, tiling.STAGES) == (128, 256, 4):
-                yield from (tiling._replace(BN=width, WN=width) for width in _FURTHER_WIDTHS)
+        for columns_are_wide in (True, False) if problem.channels_last else (True,):
+            yield from tilings.wgmma_products(columns_are_wide, device)
+            further = tilings.wgmma_products(columns_are_wide, device, _FURTHER_WIDTHS)
+            yield from (each for each in further if min(each.BM, each.BN) == 128)
 
 
 def strip_fits(problem: Convolution, math: str, device: DeviceProfile) -> Iterator[Fit]:

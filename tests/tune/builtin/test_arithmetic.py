@@ -43,7 +43,7 @@ def test_tf32_rounds_both_inputs_to_the_nearest(arch):
             assert abs(np.mean(actual / exact - 1)) < 3e-5, config  # cutting either input off would give -3e-4
             np.testing.assert_allclose(actual, rounded, rtol=3e-5 if arch == "sm_80" else 3e-6, err_msg=str(config))
             seen.add(config["ALGORITHM"])
-    assert seen == {"mma", "direct-mma", "implicit-mma"} | ({"wgmma"} if arch == "sm_90" else set())
+    assert seen == {"mma", "direct-mma", "implicit-mma"} | ({"wgmma", "direct-wgmma"} if arch == "sm_90" else set())
 
 
 def check_with_each_input_spoilt(instance, configs):

@@ -50,7 +50,7 @@ def test_every_candidate_fits_the_device_and_the_math_mode(case, device, math):
         assert ("mma" in config["ALGORITHM"]) == (
             math == "tf32" and "tf32" in device.features and config["ALGORITHM"] != "thin"
         )
-        assert config["ALGORITHM"] != "wgmma" or device.capability == (9, 0)
+        assert "wgmma" not in config["ALGORITHM"] or device.capability == (9, 0)
         assert config["STAGES"] == 1 or device.backend != "rocm"
         assert case[1].get("k", 0) <= 2**16 * config["SPLIT"]
 

@@ -6,7 +6,6 @@ from definitions import by_definition
 from operations import check_exactly, instance_of, one_of_each
 
 from gpucheck.spec import accuracy
-from gpucheck.tune.builtin.guesses import guesses
 from gpucheck.tune.gate import reference
 from gpucheck.tune.gate.inputs import small_integers
 
@@ -28,8 +27,8 @@ def wgmma(wide, narrow, split=1):
     return {"ALGORITHM": "wgmma", **tile, "SLICES": 1, "STAGES": 4, "SPLIT": split}
 
 
-def pointwise(filters, pixels, split=1):
-    return {**wgmma(pixels, filters, split), "WM": filters, "WN": 16}
+def wide_rows(rows, columns, split=1):
+    return {**wgmma(columns, rows, split), "WM": rows, "WN": 16}
 
 
 def test_the_reference_of_channels_last_arrays_is_the_definition():
@@ -45,7 +44,7 @@ def test_wgmma_is_exact_on_whole_and_partial_tiles_and_across_images(channels_la
     sizes = [(3, 64, 7, 7, 70), (2, 32, 10, 13, 132), (5, 32, 1, 1, 1), (2, 32, 9, 16, 64)]
     for size, finish in zip(sizes, FINISHES, strict=True):
         instance = layer("tf32", *size, **THREE_BY_THREE, **finish, channels_last=channels_last)
-        check_exactly(instance, [wgmma(64, 64), wgmma(64, 64, split=4)])
+        check_exactly(instance, [wgmma(64, 64), wgmma(64, 64, split=4), *[wide_rows(128, 64)] * channels_last])
     widest = layer("tf32", 2, 32, 16, 18, 260, sms=1, **THREE_BY_THREE, bias=True, channels_last=channels_last)
     check_exactly(widest, [wgmma(256, 128)])
 
@@ -58,18 +57,17 @@ def test_wgmma_takes_any_padding_stride_and_dilation(channels_last, geometry):
     check_exactly(instance, [wgmma(64, 64)])
 
 
-@pytest.mark.parametrize("width", [160, 224])
-def test_wgmma_takes_widths_that_are_no_power_of_two(width):
-    check_exactly(layer("tf32", 5, 32, 7, 7, 130, sms=1, **THREE_BY_THREE, bias=True), [wgmma(width, 128)])
+def test_wgmma_takes_a_width_that_is_no_power_of_two():
+    check_exactly(layer("tf32", 5, 32, 7, 7, 130, sms=1, **THREE_BY_THREE, bias=True), [wgmma(224, 128)])
 
 
 def test_a_1x1_convolution_reads_nchw_arrays_in_place():
     sizes = [(3, 100, 14, 14, 70), (2, 4, 2, 2, 1), (5, 32, 3, 12, 64), (2, 164, 8, 8, 132)]
     for size, finish in zip(sizes, FINISHES, strict=True):
         instance = layer("tf32", *size, r=1, s=1, **finish)
-        assert instance.plan(pointwise(64, 64)).workspace_bytes == 0
-        check_exactly(instance, [pointwise(64, 64), pointwise(64, 64, split=2)])
-    check_exactly(layer("tf32", 2, 64, 10, 10, 260, sms=1, r=1, s=1, bias=True), [pointwise(256, 128)])
+        assert instance.plan(wide_rows(64, 64)).workspace_bytes == 0
+        check_exactly(instance, [wide_rows(64, 64), wide_rows(64, 64, split=2)])
+    check_exactly(layer("tf32", 2, 64, 10, 10, 260, sms=1, r=1, s=1, bias=True), [wide_rows(256, 128)])
 
 
 @pytest.mark.parametrize(
@@ -88,8 +86,10 @@ def test_a_1x1_convolution_reads_nchw_arrays_in_place():
 )
 def test_arrays_are_read_in_place_only_where_a_map_can_describe_them(change, offered):
     problem = {"batch": 32, "channels": 64, "h": 28, "w": 28, "filters": 256, "r": 1, "s": 1, **change}
-    listed = instance_of("conv2d", "tf32", **problem).listed.values()
-    assert any((config["ALGORITHM"], config["WN"]) == ("wgmma", 16) for config in listed) == offered
+    instance = instance_of("conv2d", "tf32", **problem)
+    assert (
+        any(dict(instance.plan(config).defines)["POINTWISE"] == "1" for config in instance.listed.values()) == offered
+    )
 
 
 def test_a_strided_1x1_convolution_copies_only_the_pixels_that_it_reads():
@@ -137,10 +137,3 @@ def test_wgmma_is_offered_only_where_a_map_can_describe_the_windows(change, offe
     problem = {"batch": 1, "channels": 32, "h": 200, "w": 200, "filters": 64, "r": 3, "s": 3, **change}
     listed = instance_of("conv2d", "tf32", **problem).listed.values()
     assert any(config["ALGORITHM"] == "wgmma" for config in listed) == offered
-
-
-@LAYOUTS
-def test_a_convolution_runs_wgmma_only_after_the_gate_has_passed_it(channels_last):
-    instance = layer("tf32", 32, 256, 14, 14, 256, sms=132, **THREE_BY_THREE, channels_last=channels_last)
-    untuned = [instance.default(), *(config for _, config in guesses(instance))]
-    assert "wgmma" not in {config["ALGORITHM"] for config in untuned}

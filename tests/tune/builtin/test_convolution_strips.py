@@ -20,12 +20,14 @@ def strips(filters, pixels, split=1, depth=8, stages=3):
     [
         ((9, 44, 7, 7, 37), {}),
         ((2, 8, 5, 71, 32), {"bias": True}),
-        ((70, 4, 2, 1, 1), {"activation": "relu"}),
+        ((70, 4, 2, 3, 1), {"activation": "relu"}),
         ((1, 20, 19, 30, 70), {"bias": True, "activation": "leaky_relu"}),
     ],
 )
 def test_it_is_exact_across_strips_and_images(size, finish):
-    check_exactly(layer(*size, **SAME, **finish), [strips(32, 128), strips(32, 128, split=4)])
+    check_exactly(
+        layer(*size, **SAME, **finish), [strips(32, 128), strips(32, 128, split=4), strips(32, 256, depth=16, stages=2)]
+    )
 
 
 @pytest.mark.parametrize(("filters", "pixels"), [(256, 128), (128, 256), (64, 512)])

@@ -70,8 +70,9 @@ def test_conv2d_is_exact_on_partial_tiles(math):
         instance_of("conv2d", math, batch=2, channels=20, h=17, w=19, filters=37, **THREE_BY_THREE), 1, 2
     )
     assert algorithms(configs) == (
-        {"direct", "implicit", "winograd"} if math == "fp32" else {"direct-mma", "implicit-mma"}
+        {"direct", "implicit", "winograd"} if math == "fp32" else {"direct-mma", "implicit-mma", "direct-wgmma"}
     )
+    configs = [each for each in configs if each["ALGORITHM"] != "direct-wgmma"]  # it needs channels in fours
     finishes = [{}, {"bias": True}, {"activation": "relu"}, {"bias": True, "activation": "leaky_relu"}, {}]
     sizes = [(2, 11, 7, 5, 3), (3, 8, 13, 13, 33), (2, 20, 17, 19, 37), (1, 3, 33, 31, 70), (5, 1, 1, 1, 1)]
     for size, finish, offset in zip(sizes, finishes, (0, 4, 0, 8, 0), strict=True):
@@ -93,6 +94,12 @@ def test_conv2d_is_exact_on_partial_tiles(math):
 def test_conv2d_takes_any_padding_stride_and_dilation(math, geometry):
     instance = instance_of("conv2d", math, batch=2, channels=9, h=13, w=37, filters=10, **geometry)
     check_exactly(instance, one_of_each(instance, 1))
+
+
+@MATHS
+def test_conv2d_has_a_direct_kernel_for_few_1x1_filters(math):
+    instance = instance_of("conv2d", math, batch=2, channels=19, h=40, w=45, filters=3, r=1, s=1, bias=True)
+    check_exactly(instance, [each for each in one_of_each(instance, 1) if each["ALGORITHM"].startswith("direct")])
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86", pytest.param("sm_120", marks=pytest.mark.matrix)])

@@ -20,7 +20,7 @@ def strips(filters, pixels, split=1, depth=8, stages=3):
     [
         ((9, 44, 7, 7, 37), {}),
         ((2, 8, 5, 71, 32), {"bias": True}),
-        ((70, 4, 2, 3, 1), {"activation": "relu"}),
+        ((30, 4, 3, 5, 1), {"activation": "relu"}),
         ((1, 20, 19, 30, 70), {"bias": True, "activation": "leaky_relu"}),
     ],
 )

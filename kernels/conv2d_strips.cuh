@@ -59,7 +59,8 @@ struct Slots {
     __device__ Slots before() const { return {barriers, used - 1}; }
     __device__ void advance(unsigned units = EACH) { used = EACH == 1 ? (used + 1) % (2 * COUNT) : used + units; }
     __device__ void init(unsigned writers) const {
-        for (Slots each = *this; each.used < COUNT * EACH; each.advance()) each.full().init(writers), each.empty().init(WARPS);
+        for (Slots each = *this; each.used < COUNT * EACH; each.advance())
+            each.full().init(writers), each.empty().init(WARPS);
     }
 };
 
@@ -104,7 +105,8 @@ __device__ __forceinline__ void copy_patches(Memory& memory, const float* x, Sta
         const unsigned down = cell / across, right = cell % across, strip = (top + down) / stack.strip_rows();
         const int row = (top + down) % stack.strip_rows() * SKIP_H - shape.pad_h;
         const int column = strip % strips.count * strips.width * STRIDE_W + right * SKIP_W - shape.pad_w;
-        const unsigned from = strip / strips.count * shape.channels * shape.plane() + (unsigned)row * shape.width + column;
+        const unsigned image = strip / strips.count;
+        const unsigned from = image * shape.channels * shape.plane() + (unsigned)row * shape.width + column;
         memory.cells[cell] = make_int2(shape.holds(row, column) ? (int)from : -1, down * strips.row_pitch + right);
     }
     auto& slots = memory.patch_slots;
@@ -164,12 +166,13 @@ struct LaneTerms {
 __device__ __forceinline__ void multiply(Memory& memory, const LaneTerms& own, int steps, Sums& sum) {
     auto& filter_slots = memory.filter_slots;
     auto& patch_slots = memory.patch_slots;
+    const unsigned patches = __cvta_generic_to_shared(memory.patches);
     const bool speaks = threadIdx.x % 32 == 0;
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) pin(sum[piece]);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, patch_slots.advance()) {
-        const unsigned patch = __cvta_generic_to_shared(memory.patches) + patch_slots.slot() * BK / 4 * own.four_channels;
+        const unsigned patch = patches + patch_slots.slot() * BK / 4 * own.four_channels;
         patch_slots.full().wait(patch_slots.parity());
 #pragma unroll
         for (int k = 0; k < BK * TAPS; k += BATCH, filter_slots.advance(BATCH)) {
@@ -181,7 +184,8 @@ __device__ __forceinline__ void multiply(Memory& memory, const LaneTerms& own, i
 #pragma unroll
             for (int i = 0; i < 4 * FRAGMENTS; ++i) held[i / 4][i % 4] = round_to_tf32(terms[i / 4][i % 4]);
             __syncwarp();
-            const auto filters = describe(memory.filters) + filter_slots.slot() * (FILTER_BYTES / 16) + filter_slots.used % 32 / 4;
+            const auto filters =
+                describe(memory.filters) + filter_slots.slot() * (FILTER_BYTES / 16) + filter_slots.used % 32 / 4;
             open_batch();
 #pragma unroll
             for (int i = 0; i < FRAGMENTS; ++i) wgmma_tf32<BM>(sum[i % PIECES], held[i], filters + i / PIECES * 2);
@@ -190,7 +194,7 @@ __device__ __forceinline__ void multiply(Memory& memory, const LaneTerms& own, i
             if (speaks && begins_stage && (step || k)) filter_slots.before().empty().arrive();
         }
         if (speaks) patch_slots.empty().arrive();
-        // Batches take turns with two sets of registers. If that cannot go on round the loop, ptxas serialises them all.
+        // Batches take turns with two sets of registers. If that breaks off at the loop's end, ptxas serialises all.
         if (BK * TAPS / BATCH % 2) await_batches<0>();
     }
     await_batches<0>();
@@ -236,15 +240,15 @@ __device__ __forceinline__ void store(float* y, const Sums& sum, float* outputs,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-conv2d_strips(float* y, const float* x, const __grid_constant__ TensorMap w, const float* bias, float slope, Shape shape,
-              Strips strips) {
+conv2d_strips(float* y, const float* x, const __grid_constant__ TensorMap w, const float* bias, float slope,
+              Shape shape, Strips strips) {
     Memory memory(strips);
     if (threadIdx.x == 0) memory.filter_slots.init(1), memory.patch_slots.init(PATCH_THREADS), fence_barriers();
     __syncthreads();
     await_earlier_launch(true);
 
     const Stack stack = {shape, strips};
-    const Share share(shape.channels, BK);
+    const Share share(shape.channels, TAPS == 1 ? 32 : 16);
     const unsigned tiles = cdiv(shape.filters, BM) * cdiv(stack.pixels(), BN);
     const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);  // so that the compiler knows that warps stay whole
     if (warp >= WARPS) {

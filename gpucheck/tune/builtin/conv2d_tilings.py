@@ -49,7 +49,16 @@ def fit(tiling: Tiling, problem: Convolution, plain: bool = False) -> Fit:
         cut = conv2d_strips.strips(problem, tiling.BN)
         tiles, nbytes = groups * cdiv(cut.pixels, tiling.BN), conv2d_strips.shared_bytes(tiling, cut)
         effort = 0.31 + 15 / tiling.BM  # a term is read from the patch once for all of the tile's filters
-        return Fit(tiling, tiles, nbytes, problem.channels, tiling.BK, taps, effort, output_effort=_WGMMA_OUTPUT_EFFORT)
+        return Fit(
+            tiling,
+            tiles,
+            nbytes,
+            problem.channels,
+            max(tiling.BK, 16),
+            taps,
+            effort,
+            output_effort=_WGMMA_OUTPUT_EFFORT,
+        )
     tensor_cores = tiling.arithmetic == "tensor-cores"
     pixels, depth = batch * height * width, problem.channels * taps
     rows, columns = (pixels, filters) if problem.channels_last else (filters, pixels)

@@ -11,6 +11,7 @@ from gpucheck.tune.builtin.guesses import guesses
 CUBE = {"m": 2048, "n": 2048, "k": 2048}
 LAYER = {"batch": 32, "channels": 128, "h": 28, "w": 28, "filters": 128, "r": 3, "s": 3, "pad_h": 1, "pad_w": 1}
 POINTWISE = {**LAYER, "r": 1, "s": 1, "pad_h": 0, "pad_w": 0}
+SHORTCUT = {**POINTWISE, "channels": 512, "filters": 1024, "stride_h": 2, "stride_w": 2}
 ENGINES = ["engine"] * 6
 
 
@@ -30,7 +31,7 @@ ENGINES = ["engine"] * 6
         ("conv2d", "tf32", "sm_90", {**LAYER, "channels": 40, "filters": 32}, ["direct-mma"]),
         ("conv2d", "tf32", "sm_90", {**LAYER, "channels": 40, "filters": 32, "r": 5}, ENGINES),
         ("conv2d", "tf32", "sm_90", {**LAYER, "filters": 8}, ENGINES),
-        ("conv2d", "tf32", "sm_90", {**POINTWISE, "channels": 512, "filters": 1024, "stride_h": 2, "stride_w": 2}, ["wgmma"]),
+        ("conv2d", "tf32", "sm_90", SHORTCUT, ["wgmma"]),
         ("conv2d", "tf32", "sm_90", POINTWISE, [*ENGINES, "wgmma"]),
         ("conv2d", "tf32", "sm_90", {**LAYER, "channels_last": True}, [*ENGINES, "wgmma"]),
         ("conv2d", "tf32", "sm_80", LAYER, ENGINES),

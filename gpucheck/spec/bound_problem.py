@@ -98,6 +98,13 @@ class BoundProblem:
         return {self.kernel.space.number(each): each for each in members}
 
     @cached_property
+    def reserve(self) -> dict[int, Config]:
+        """By number, the further configurations that are tried if they are near a fast one of those listed."""
+        return {
+            self.kernel.space.number(each): each for each in self.kernel.reserve(self.problem_and_math, self.device)
+        }
+
+    @cached_property
     def routines(self) -> Sequence[Routine]:
         return self.kernel.routines(self.problem_and_math)
 
@@ -109,8 +116,10 @@ class BoundProblem:
         return None if count is None else call_user("`flops`", lambda: float(count(self.fields)))
 
     def allows(self, config: Config) -> bool:
-        if self.listed is not None and self.kernel.space.number(config) not in self.listed:
-            return False
+        if self.listed is not None:
+            number = self.kernel.space.number(config)
+            if number not in self.listed and number not in self.reserve:
+                return False
         verdict = self.kernel.where(Namespace(config), self.problem_and_math, self.device)
         return verdict if type(verdict) is bool else bool(call_user("`where`", bool, verdict))
 

@@ -50,6 +50,7 @@ class KernelSpec:
     library: Library | None = None
     where_name: str = "`where`"  # what the user's file calls `where`, for messages
     routines: Callable[[Namespace], Sequence[Routine]] = lambda p: ()
+    reserve: Callable[..., Iterable[Config]] = lambda p, device: ()  # beyond a built-in's `candidates`, best first
     function: TorchFunction | None = None  # a `TorchKernel`'s, which has no CUDA source
     sources: tuple[Path, ...] = ()  # further files that the function depends on
     rivals: Mapping[str, TorchFunction] = field(default_factory=dict)

@@ -211,6 +211,9 @@ class _GpuModelRun:
             with progress(f"Tuning {instance}") as advance:
                 with step("screening candidates"):
                     tuner.explore(advance)
+                if instance.kernel.origin == "builtin" and instance.problem not in instance.kernel.problems():
+                    with step("widening the shortlist"):  # whose estimate was fitted to the default problems
+                        tuner.widen()
                 entry = tuner.decide()
             self._note_disturbance(instance, tuner, entry)
             wrong = wrong_candidates(tuner.result(), self._gpu.facts.uuid, instance.kernel.where_name)

@@ -12,7 +12,7 @@ from gpucheck.errors import GpucheckError, bad_kernel
 from gpucheck.spec import accuracy
 from gpucheck.spec.kernel_spec import KernelSpec
 from gpucheck.spec.plan import Dims, Launch, Routine
-from gpucheck.spec.space import Space, Value, plain
+from gpucheck.spec.space import Config, Space, Value, plain
 from gpucheck.spec.torch_function import TorchFunction
 from gpucheck.spec.user_function import UserFunction
 
@@ -246,6 +246,11 @@ class Builtin(Kernel):
     def with_library(self, library: accuracy.Library, routines: Callable[[Any], Sequence[Routine]]) -> "Builtin":
         """`routines` lists, for a problem, the library's ways that compete with the kernels."""
         self._description = replace(self._description, library=library, routines=routines)
+        return self
+
+    def with_reserve(self, reserve: Callable[..., Iterable[Config]]) -> "Builtin":
+        """`reserve` lists, for a problem and a device, all that measurements may add to the `candidates`."""
+        self._description = replace(self._description, reserve=reserve)
         return self
 
 

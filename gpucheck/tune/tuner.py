@@ -1,5 +1,6 @@
 """Tunes one problem: candidates compile on every core while the GPU checks and times the earlier ones."""
 
+import math
 import queue
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,8 +14,9 @@ from gpucheck.tune.candidate_state import INCONCLUSIVE, CandidateState, failure
 from gpucheck.tune.devices.base import Candidate, TuningDevice
 from gpucheck.tune.devices.pool import DevicePool
 from gpucheck.tune.journal import Journal
+from gpucheck.tune.search import widening
 from gpucheck.tune.search.domain import Domain
-from gpucheck.tune.search.proposer import Proposer
+from gpucheck.tune.search.proposer import Proposer, is_exhaustive
 from gpucheck.tune.settings import Settings
 from gpucheck.tune.store.format import Entry
 from gpucheck.tune.worker.messages import Culprit, Rejection
@@ -104,6 +106,24 @@ class Tuner:
         for state in self._finish_pool():
             if proposer.left_s() != 0:
                 self._screen(state)
+
+    def widen(self) -> None:
+        """After `explore`, screen the reserve's configurations around the fastest, for as long as that gains time."""
+        settings, best = self._settings, math.inf
+        if settings.evals or not is_exhaustive(Domain.allowed(self._instance), settings) or self._default_failed:
+            return
+        for _ in range(widening.ROUNDS):
+            timed = sorted((each for each in self._states.values() if each.ms), key=lambda each: each.ms or 0)
+            if not timed or (timed[0].ms or 0) * widening.LEAST_GAIN > best:
+                break
+            best = timed[0].ms or 0
+            untried = {number: each for number, each in self._instance.reserve.items() if number not in self._states}
+            states = [*map(self._state, widening.neighbours([each.config for each in timed], untried))]
+            for state in states:
+                self._device.prefetch(state.candidate, lambda: None)
+            for state in states:
+                self._screen(state)
+        self._space_size = max(self._space_size or 0, len(self._states))
 
     def _finish_pool(self) -> list[CandidateState]:
         """Journal the helper GPUs' times that hold, and return the candidates whose times do not."""

@@ -1,6 +1,7 @@
 """The tuner and its pool of helper GPUs, in this process, on devices that only report staged times and rejections."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 from helpers import DEVICE, PLATFORM
@@ -74,8 +75,8 @@ class StagedDevice:
     cancel_builds = abort = close = prepare
 
 
-def explored(*devices, answer="first", earlier=(), **settings):
-    backend = TunableKernel(KERNEL, DEVICE).backend(BoundProblem(KERNEL, {}, DEVICE))
+def explored(*devices, answer="first", earlier=(), kernel=KERNEL, **settings):
+    backend = TunableKernel(kernel, DEVICE).backend(BoundProblem(kernel, {}, DEVICE))
     journal = Journal("test", devices[0].uuid, PLATFORM.target, lambda: answer, Settings(**settings))
     tuner = Tuner(backend, devices, journal, Settings(**settings), earlier)
     tuner.explore(lambda *_: None)
@@ -111,6 +112,37 @@ def test_a_long_race_follows_the_short_one_only_if_that_leaves_doubt(spread, rac
     device = StagedDevice(ms=lambda value: 0.1 + value / 500, spread=spread)
     explored(device).decide()
     assert device.races == races
+
+
+def with_reserve():
+    """The estimate prefers high values of A, and lists only three."""
+    listed, reserve = [{"A": 200}, {"A": 199}, {"A": 198}], [{"A": each} for each in range(200, 0, -1)]
+    shortlisted = Kernel(
+        name="copy",
+        source="__global__ void copy() { A; }",
+        params={"A": range(1, 201)},
+        candidates=lambda p, d: listed,
+        block=1,
+        grid=1,
+        args=lambda p: [Out(8, "float32"), In(8, "float32")],
+        reference=lambda x: x,
+    )
+    return replace(description_of(shortlisted), reserve=lambda p, device: reserve)
+
+
+@pytest.mark.parametrize(
+    ("ms", "settings", "best", "tried"),
+    [
+        (lambda value: 1 + abs(value - 160), {}, 160, 75),
+        (lambda value: 201 - value, {}, 200, 27),
+        (lambda value: 1 + abs(value - 160), {"evals": 3}, 198, 3),
+    ],
+    ids=["while it gains", "once where the estimate was right", "not past a limit"],
+)
+def test_measurements_widen_a_shortlist(ms, settings, best, tried):
+    tuner = explored(device := StagedDevice(ms=ms), kernel=with_reserve(), **settings)
+    tuner.widen()
+    assert (winner(tuner), len(device.screened), tuner.result().space_size) == (best, tried, tried)
 
 
 def test_an_earlier_winner_is_tried_first_and_one_outside_the_space_is_ignored():

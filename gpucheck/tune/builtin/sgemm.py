@@ -93,7 +93,9 @@ def fits(p: Any, math: str, device: DeviceProfile) -> Iterator[Fit]:
     """Yield every tiling that suits the problem, its math mode and the device, but for the thin ones."""
     tensor_cores = "tensor-cores" in tilings.useful_arithmetic(math, device)
     yield from (_fit(each, p, plain) for each, plain in tilings.products("mma" if tensor_cores else "fma", device))
-    yield from (_fit(each, p) for each in _wgmma_tilings(p, device) if tensor_cores)
+    yield from (
+        _fit(each, p) for each in (_wgmma_tilings(p, device) if tensor_cores else tilings.wider_products(device))
+    )
 
 
 def _thin_fits(p: Any, device: DeviceProfile) -> list[Fit]:
@@ -104,6 +106,12 @@ def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
     """The thin tilings are ranked apart, since the estimate does not know that memory limits such a product."""
     groups = fits(p, p.math, device), _thin_fits(p, device)
     return [config for each in groups for config in tilings.shortlist(each, _SHAPES_TRIED, device)]
+
+
+def _reserve(p: Any, device: DeviceProfile) -> list[Config]:
+    return [
+        config for each in (_thin_fits(p, device), fits(p, p.math, device)) for config in tilings.reserve(each, device)
+    ]
 
 
 def _defines(c: Any, p: Any) -> Config:
@@ -157,7 +165,7 @@ sgemm = Builtin(
         "BK": [8, 16, 32, 64, 128],
         **{name: [4, 8, 16, 48, *_SIDES] for name in ("WM", "WN")},
         "SLICES": [1, 2, 4, 8],
-        "STAGES": [1, 2, 3, 4, 8],
+        "STAGES": range(1, 9),
         "SPLIT": SPLITS,
     },
     candidates=_candidates,
@@ -171,3 +179,4 @@ sgemm = Builtin(
     problems=[{"m": m, "n": n, "k": k} for m, n, k in _SIZES],
     optional={"trans_a": False, "trans_b": False, "accumulate": False},
 ).with_library("cublas", lambda p: [RowMajorSgemm(Gemm(p.m, p.n, p.k, p.trans_a, p.trans_b), p.math)])
+sgemm.with_reserve(_reserve)

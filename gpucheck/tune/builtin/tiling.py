@@ -22,7 +22,7 @@ _FMAS_PER_CLOCK = {"fma": 128, "winograd-2x2": 256, "tensor-cores": 640, "wgmma"
 _FLOATS_PER_CLOCK = 40
 _MEMORY_LATENCY, _LAUNCH, _BLOCK = 600, 3000, 600
 _ENOUGH_WARPS = 8
-_COST_CUTOFF = 1.3  # times the lowest cost
+_COST_CUTOFF, _RESERVE_CUTOFF = 1.3, 2  # times the lowest cost
 
 
 class Tiling(NamedTuple):
@@ -103,6 +103,13 @@ def products(algorithm: str, device: DeviceProfile) -> Iterator[tuple[Tiling, bo
             if tiling.threads in (128, 256):
                 square = (bm, bn, wm, wn, slices) in ((128, 128, 64, 32, 1), (64, 64, 32, 32, 1), (32, 32, 32, 16, 2))
                 yield tiling, square and depth == 16
+
+
+def wider_products(device: DeviceProfile) -> Iterator[Tiling]:
+    """Yield FMA tilings with sides of 96 and 192, which may fill the last wave where no power of two does."""
+    for bm, bn, wm, wn in ((96, 128, 96, 32), (192, 128, 96, 32), (128, 96, 64, 48), (128, 192, 64, 48)):
+        for depth, stages in pipelines(device, (8, 4), (16, 3)):
+            yield Tiling("fma", bm, bn, depth, wm, wn, 1, stages)
 
 
 def thin_products(m: int, n: int, device: DeviceProfile) -> Iterator[Tiling]:
@@ -230,6 +237,13 @@ def shortlist(fits: Iterable[Fit], shapes_each: dict[str, int], device: DevicePr
             own.append((shape, split))
         chosen.append((tiling, split))
     return [{**tiling._asdict(), "SPLIT": split} for tiling, split in dict.fromkeys(chosen)]
+
+
+def reserve(fits: Iterable[Fit], device: DeviceProfile) -> list[Config]:
+    """Return the configurations that the estimate does not rule out, cheapest first."""
+    ranked = _ranked(fits, device)
+    near = ((fit, split) for cost, fit, split in ranked if cost < _RESERVE_CUTOFF * ranked[0][0])
+    return [{**fit.tiling._asdict(), "SPLIT": split} for fit, split in near]
 
 
 def elementwise_launch(function: str, count: int, args: Sequence[object], device: DeviceProfile) -> Launch:

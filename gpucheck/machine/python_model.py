@@ -85,7 +85,8 @@ class LoadFailure:
     """A reason why the dynamic loader refuses a file.
 
     For the first four kinds, `name` is what is missing. "opened" is a library that is asked for by name at the first
-    use of the GPU, and not at import. For the other kinds, `needed_by` is the file that is refused.
+    use of the GPU, and not at import. For the other kinds, `needed_by` is the file that is refused. For "damaged",
+    `name` may be a file that is gone, or the other Python that the file is for, as in "Python 3.9".
     """
 
     kind: Literal["library", "opened", "symbol", "version", "executable-stack", "static-tls", "damaged"] = "library"

@@ -47,6 +47,10 @@ def program_of(instance, config):
     return _source(instance.kernel).program(instance.plan(config), target)
 
 
+def ptx_of(instance, config):
+    return _ptx(program_of(instance, config))
+
+
 def launch(instance, config, values, last_blocks=None):
     """Run a configuration's launches on `values`, an array or a NumPy scalar for each argument.
 
@@ -54,7 +58,7 @@ def launch(instance, config, values, last_blocks=None):
     """
     plan = instance.plan(config)
     assert plan.limit_violation(instance.device) is None
-    ptx = _ptx(program_of(instance, config))
+    ptx = ptx_of(instance, config)
     workspace = placed(np.full(plan.workspace_bytes // 4, np.nan, np.float32))
 
     def passed(each):

@@ -1,5 +1,9 @@
 """What a worker can import, and what happens where no Python can be started."""
 
+import shutil
+
+from helpers import SUPPORT
+
 from gpucheck.workers.process import ask_once
 
 HIDING = ("cuda", "select", "pickle", "pynvml", "numpy")
@@ -46,5 +50,15 @@ subprocess.run([sys.executable, "by itself"], check=True)
 def test_a_frozen_application_compiles_its_tuned_kernel_itself(fake, tmp_path):
     fake.edit("twice.py", "[1, 64, 128]", "[64]")
     assert fake("tune", "twice.py").exit == 0
-    code = "import sys; sys.frozen, sys.executable = True, None; from twice import twice; print(twice.tuned().origin)"
-    assert fake.python(code, fresh=True, GPUCHECK_CACHE=tmp_path / "empty").out == "tuned\n"
+    code = """
+import sys
+sys.frozen, sys.executable = True, None
+from stand_ins import Array, aligned
+from twice import twice
+run, out, x = twice.tuned(), aligned(1000, "f"), aligned(1000, "f")
+x[:] = 3
+run(Array(out), Array(x))
+print(run.origin, out.sum())
+"""
+    shutil.copy(SUPPORT / "stand_ins.py", fake.folder)
+    assert fake.python(code, fresh=True, GPUCHECK_CACHE=tmp_path / "empty").out == "tuned 6000.0\n"

@@ -1,11 +1,12 @@
 """The built-in operations' device code, run in the emulator. gpu/test_ops.py puts each candidate on a real GPU."""
 
 import mmap
+import re
 from itertools import product
 
 import numpy as np
 import pytest
-from operations import check_exactly, instance_of, launch, one_of_each, run
+from operations import check_exactly, instance_of, launch, one_of_each, ptx_of, run
 
 from gpucheck.launch import cdiv
 from gpucheck.spec import accuracy
@@ -13,6 +14,7 @@ from gpucheck.tune.gate import reference
 from gpucheck.tune.gate.inputs import make_inputs, small_integers
 
 MATHS = pytest.mark.parametrize("math", accuracy.MATH_MODES)
+LAYOUTS = pytest.mark.parametrize(("trans_a", "trans_b"), list(product((False, True), repeat=2)))
 THREE_BY_THREE = {"r": 3, "s": 3, "pad_h": 1, "pad_w": 1}
 
 
@@ -21,7 +23,7 @@ def algorithms(configs):
 
 
 @MATHS
-@pytest.mark.parametrize(("trans_a", "trans_b"), list(product((False, True), repeat=2)))
+@LAYOUTS
 def test_sgemm_is_exact_on_partial_tiles_in_every_layout(math, trans_a, trans_b):
     layout = {"trans_a": trans_a, "trans_b": trans_b}
     configs = one_of_each(instance_of("sgemm", math, m=260, n=276, k=100, **layout), 1, 3)
@@ -32,9 +34,6 @@ def test_sgemm_is_exact_on_partial_tiles_in_every_layout(math, trans_a, trans_b)
     unmapped = [each for each in configs if each["ALGORITHM"] != "wgmma"]
     for (m, n, k), offset in (((1, 1, 1), 0), ((33, 31, 131), 0), ((13, 1, 97), 8), ((64, 68, 64), 4)):
         check_exactly(instance_of("sgemm", math, m=m, n=n, k=k, **layout), unmapped, offset)
-
-
-LAYOUTS = pytest.mark.parametrize(("trans_a", "trans_b"), list(product((False, True), repeat=2)))
 
 
 @LAYOUTS
@@ -54,6 +53,16 @@ def test_wgmma_copies_operands_with_odd_lines(trans_a, trans_b):
     configs = [base | dict(zip(("BM", "BN", "WM", "WN", "SPLIT"), each, strict=True)) for each in tiles]
     assert [step.function for step in instance.plan(configs[0]).steps] == ["sgemm_copy", "sgemm_copy", "sgemm_wgmma"]
     check_exactly(instance, configs)
+
+
+@pytest.mark.parametrize(("math", "arch"), [("fp32", "sm_90"), ("tf32", "sm_90"), ("fp32", "sm_86")])
+def test_a_launch_overlaps_only_if_its_kernel_waits_before_it_touches_memory(math, arch):
+    instance = instance_of("sgemm", math, arch, m=260, n=276, k=100, trans_a=True)
+    for config in one_of_each(instance, 3):
+        for step in instance.plan(config).steps:
+            body = ptx_of(instance, config).decode().partition(f".entry {step.function}(")[2]
+            first = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", body)[0]
+            assert step.overlaps == (first == "griddepcontrol.wait") == (arch == "sm_90")
 
 
 @pytest.mark.parametrize("trans_b", [False, True])

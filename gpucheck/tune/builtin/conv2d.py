@@ -1,6 +1,7 @@
 """The built-in convolution y = activation(x * w + bias). Channels may be split, as k is in sgemm."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from gpucheck.spec.space import Config, Value
 from gpucheck.spec.tensor_map import OperandMap
 from gpucheck.tune.builtin import conv2d_strips, conv2d_tilings
 from gpucheck.tune.builtin import tiling as tilings
-from gpucheck.tune.builtin.tiling import LARGEST_SIZE, SPLITS, Tiling
+from gpucheck.tune.builtin.tiling import LARGEST_SIZE, SPLITS, Fit, Tiling
 from gpucheck.tune.kernel import Builtin
 from gpucheck.util.files import shipped_kernel
 from gpucheck.util.threads import in_parts
@@ -81,13 +82,18 @@ def _reference(x: Array, weight: Array, *rest: Any, p: Any) -> Array:
     return np.ascontiguousarray(np.moveaxis(y, 1, 3)) if problem.channels_last else y
 
 
+def _groups(p: Any, device: DeviceProfile) -> list[Iterator[Fit]]:
+    """`direct-wgmma` is ranked apart, since the estimate of cost has not been fitted to it."""
+    return [fits(convolution(p), p.math, device) for fits in (conv2d_tilings.fits, conv2d_tilings.strip_fits)]
+
+
 def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
-    """`direct-wgmma` has a shortlist of its own, since the estimate of cost has not been fitted to it."""
-    return [
-        config
-        for fits in (conv2d_tilings.fits, conv2d_tilings.strip_fits)
-        for config in tilings.shortlist(fits(convolution(p), p.math, device), conv2d_tilings.SHAPES_TRIED, device)
-    ]
+    tried = conv2d_tilings.SHAPES_TRIED
+    return [config for each in _groups(p, device) for config in tilings.shortlist(each, tried, device)]
+
+
+def _reserve(p: Any, device: DeviceProfile) -> list[Config]:
+    return [config for each in reversed(_groups(p, device)) for config in tilings.reserve(each, device)]
 
 
 def _defines(c: Any, p: Any) -> dict[str, Value]:
@@ -226,3 +232,4 @@ conv2d = Builtin(
         "channels_last": False,
     },
 ).with_library("cudnn", _routines)
+conv2d.with_reserve(_reserve)

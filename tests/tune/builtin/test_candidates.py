@@ -45,7 +45,7 @@ def test_every_candidate_fits_the_device_and_the_math_mode(case, device, math):
     instance = BoundProblem(BUILTIN[case[0]], case[1], device, math)
     assert instance.plan(instance.default()).alignment == 1
     assert 1 <= len(instance.listed) <= 64
-    for config in instance.listed.values():
+    for config in [*instance.listed.values(), *list(instance.reserve.values())[::16]]:
         assert instance.plan(config).limit_violation(device) is None
         assert ("mma" in config["ALGORITHM"]) == (
             math == "tf32" and "tf32" in device.features and config["ALGORITHM"] != "thin"

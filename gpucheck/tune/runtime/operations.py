@@ -64,7 +64,7 @@ class Implementation:
             config=config,
             reason=reason,
         )
-        self._instead: Implementation | None = None  # of a guessed library that has failed
+        self._instead: Implementation | None = None  # of a guess that has failed
 
     @cached_property
     def _for_any_alignment(self) -> "Implementation":
@@ -87,10 +87,12 @@ class Implementation:
         except CudaError as error:
             raise failed(self._instance, error) from None
         except (GpucheckError, MemoryError, RuntimeError) as error:  # the last two: no room for a workspace
-            if not (chosen._record.library and chosen._record.reason):
+            tried = chosen._record
+            if not tried.reason or (not tried.library and tried.config == self._instance.default()):
                 raise
-            # Nobody asked for this library, and no gate has run it.
-            self._instead = self._default(f"{self._record.reason} The library was tried, and failed: {error}")
+            # Nobody asked for this guess, and no gate has run it.
+            name = "The library" if tried.library else tried.config["ALGORITHM"]
+            self._instead = self._default(f"{self._record.reason} {name} was tried, and failed: {error}")
             self._instead.run(library, given, *scalars)
         else:
             record(chosen._record)

@@ -84,11 +84,22 @@ note(ops.conv2d(put(x), put(w)), correlate(Convolution(1, 3, (6, 6), 4, (1, 1)),
 del os.environ["FAKE_FAIL_cudnnBackendExecute"]  # a failing call waits for the GPU, so it is not tried again
 note(ops.conv2d(put(x), put(w)), correlate(Convolution(1, 3, (6, 6), 4, (1, 1)), x, w))
 assert "cudnnBackendExecute returned" in ops.last_run().reason
+
+def refuse(nbytes):
+    raise MemoryError("out of memory")
+
+stand_ins.cupy.cuda.alloc = refuse
+guesses.tiling.cheapest = lambda fits, device: {{**next(f for f in fits if f.copied).tiling._asdict(), "SPLIT": 1}}
+x, w = (rng.integers(-4, 5, shape).astype("f") for shape in ((1, 32, 4, 4), (32, 32, 1, 1)))
+y = ops.conv2d(put(x), put(w), stride=2, math="tf32")
+note(y, correlate(Convolution(1, 32, (4, 4), 32, (1, 1), stride=(2, 2)), x, w))
+assert "wgmma was tried, and failed: out of memory" in ops.last_run().reason
 print(json.dumps(ran))
 """
 
 
 def test_an_untuned_call_takes_the_first_guess_that_works(emulated):
     ran = json.loads(emulated.python(USER.format(support=str(SUPPORT))).out)
+    assert ran.pop()[0] == "implicit-mma"  # in place of a wgmma that had no room for its copy
     assert [name for name, _ in ran] == ["wgmma", "wgmma", "wgmma", "cublas", "mma", "cudnn", "fma", *["implicit"] * 2]
     assert ran[5][1] == 1  # the stand-in cannot plan its first engine

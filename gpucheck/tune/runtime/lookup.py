@@ -5,7 +5,7 @@ What has been read is kept for as long as the tune files and the source stay as 
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -84,7 +84,9 @@ class _Known:
         self._stores = [Store(folder) for folder in dict.fromkeys(folders)]
         self._folders = [str(each.folder) for each in self._stores]
         self._kernel, self._device = kernel, device
-        self._sources = TunableKernel(kernel, device_profile(device)).source_files
+        watched = list(_with_backward(kernel))  # a launcher keeps those of its backward kernels
+        self._names = {each.name for each in watched}
+        self._sources = {path for each in watched for path in TunableKernel(each, device_profile(device)).source_files}
         self._paths, self._stamp = self._settled()
         self.files = TuneFileSet(TunableKernel(kernel, device_profile(device)), device, self._stores)
         self.launchers: dict[object, Launcher] = {}
@@ -96,7 +98,7 @@ class _Known:
         paths = list(self._sources)
         for store in self._stores:
             with suppress(GpucheckError):  # it cannot be listed
-                paths += [str(store.folder / str(name)) for name in store.names() if name.kernel == self._kernel.name]
+                paths += [str(store.folder / str(name)) for name in store.names() if name.kernel in self._names]
         _outwait(files := _stamp(paths))
         return [*self._folders, *paths], [*folders, *files]
 
@@ -111,6 +113,12 @@ class _Known:
             return False
         self._stamp = stamp
         return True
+
+
+def _with_backward(kernel: KernelSpec) -> Iterator[KernelSpec]:
+    yield kernel
+    for each in kernel.backward:
+        yield from _with_backward(each)
 
 
 def _stamp(paths: Iterable[str]) -> list[Any]:

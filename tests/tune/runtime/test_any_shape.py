@@ -135,3 +135,23 @@ for each, old, new in ((pathlib.Path("factor.cuh"), "2", "3"), (path, '"warm"', 
     each.write_text(text)
     assert twice.tuned().origin == "tuned"
 """)
+
+
+def test_a_lookup_is_repeated_when_a_backward_kernel_has_been_tuned_or_edited(fake):
+    fake.python("""
+import pathlib, warnings
+from gpucheck import Kernel, Out
+from twice import twice
+warnings.simplefilter("ignore")
+forward = Kernel(
+    name="forward", source="__global__ void forward(float* y) {}", block=1, grid=1,
+    args=lambda p: [Out(p.n, "float32")], problems=[{"n": 10}], backward=twice,
+)
+first = forward.tuned()
+assert forward.tuned() is first
+twice.tune({"n": 10})
+assert (second := forward.tuned()) is not first
+header = pathlib.Path("factor.cuh")
+header.write_text(header.read_text().replace("2", "3"))
+assert forward.tuned() is not second
+""")

@@ -4,9 +4,12 @@
 proposal: the launcher then evaluates `args` for that problem, and compares every shape.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate, combinations
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,12 +97,12 @@ class ShapeReader:
         self._kernel = kernel = instance.kernel
         self._example = example = vars(instance.fields)
         self._arguments = list(instance.supplied.values())
+        self._ranks = {place: len(each.shape) for place, each in enumerate(self._arguments) if isinstance(each, Buffer)}
         _, unknown, unsettled = fields
-        self._inputs_only = inputs_only
         varied = [name for name in unknown if kernel.fields[name] is int]
-        readings = self._find(varied)
+        readings = self._find(varied, inputs_only)
         if any(name in unsettled and name not in readings for name in varied):  # it may be a factor of a size
-            readings = self._find([name for name in varied if name in readings or name in unsettled])
+            readings = self._find([name for name in varied if name in readings or name in unsettled], inputs_only)
         if missing := [name for name in unknown if name in unsettled and name not in readings]:
             arrays = "inputs" if inputs_only else "arrays"
             message = f"{kernel.name} lists several problems, and no shape of its {arrays} shows the {missing[0]}."
@@ -107,7 +110,13 @@ class ShapeReader:
         self._readings, self.read = list(readings.values()), list(readings)
         self.places = sorted({each.place for each in self._readings})  # of the arrays whose shapes decide the problem
 
-    def _find(self, varied: Sequence[str]) -> dict[str, _Reading]:
+    @cached_property
+    def only_in_outputs(self) -> list[str]:
+        """The fields that are read, and that no input's shape shows."""
+        shown = self._find(self.read, inputs_only=True)
+        return [name for name in self.read if name not in shown]
+
+    def _find(self, varied: Sequence[str], inputs_only: bool) -> dict[str, _Reading]:
         """Return a reading for each field that has one, from as few arrays as may be, and inputs before outputs."""
         by_array = []
         for place, dimensions in _responses(self._kernel, self._example, varied).items() if varied else ():
@@ -119,7 +128,7 @@ class ShapeReader:
                     if scale > 0 and far == 1000 * scale and np.count_nonzero(np.array(changes)) == 2:
                         offset = array.shape[dimension] - scale * self._example[name]
                         found.append(_Reading(name, place, len(dimensions), dimension, scale, offset))
-            if not (self._inputs_only and isinstance(array, Out)):
+            if not (inputs_only and isinstance(array, Out)):
                 by_array.append((len({each.field for each in found}), not isinstance(array, Out), -place, found))
         return {each.field: each for *_, found in sorted(by_array) for each in found}
 
@@ -142,16 +151,43 @@ class ShapeReader:
                     made[place] = (*shapes[like][: max(0, extra + 1)], *declared[place][1:])
         return made
 
+    def require_same_batch(self, shapes: Mapping[int, Shape]) -> None:
+        """Raise if two arrays split one field into leading dimensions that disagree, as (2, 3) and (3, 2) do.
+
+        Merged, they would fit, and each row of one would meet the wrong row of the other.
+        """
+        split = {
+            place: shape[: extra + 1]
+            for place, shape in shapes.items()
+            if (extra := len(shape) - self._ranks[place]) > 0
+        }
+        if len(set(split.values())) < 2:
+            return
+        for one, other in combinations([place for place in split if place in self._firsts], 2):
+            first, cuts = self._firsts[one], [{1, *accumulate(split[place], mul)} for place in (one, other)]
+            is_one_field = first == self._firsts[other] and sum(map(bool, first[1])) == 2
+            would_fit = math.prod(split[one]) == math.prod(split[other]) > 0
+            if is_one_field and would_fit and not (cuts[0] <= cuts[1] or cuts[1] <= cuts[0]):
+                names = [self._arguments[place].name for place in (one, other)]
+                message = f"{names[0]} has the leading dimensions {tuple(split[one])}, and {names[1]} has "
+                fix = "Give both in one order, or merge those dimensions yourself."
+                raise bad_argument(f"{message}{tuple(split[other])}.", fix)
+
     @cached_property
-    def _leading(self) -> dict[int, int | None]:
-        """For each output's place, that of an input whose first dimension is the same in every problem."""
+    def _firsts(self) -> dict[int, tuple[int, tuple[int, ...]]]:
+        """By place, the size of each first dimension that changes with the problem, and how it does."""
         sizes = [name for name, kind in self._kernel.fields.items() if kind is int]
         responses = _responses(self._kernel, self._example, sizes)
-        firsts = {
+        return {
             place: (each.shape[0], responses[place][0])
             for place, each in enumerate(self._arguments)
             if isinstance(each, Buffer) and each.shape and any(responses[place][0])
         }
+
+    @cached_property
+    def _leading(self) -> dict[int, int | None]:
+        """For each output's place, that of an input whose first dimension is the same in every problem."""
+        firsts = self._firsts
         inputs = {first: place for place, first in reversed(firsts.items()) if type(self._arguments[place]) is not Out}
         return {
             place: inputs.get(firsts[place]) if place in firsts and isinstance(each, Out) else None

@@ -17,15 +17,27 @@ def use(machine, case):
 
 
 @pytest.mark.parametrize(
-    "case", ["hidden_writes", "launchers", "tracers", "output_sizes", "backward_kernels", "operations", "transformer"]
+    "case",
+    [
+        "hidden_writes",
+        "launchers",
+        "tracers",
+        "output_sizes",
+        "backward_kernels",
+        "pooling",
+        "scalars",
+        "operations",
+        "transformer",
+    ],
 )
 def test_pytorchs_conventions_hold(machine, case):
     use(machine, case)
 
 
 @pytest.mark.gpu
-def test_compiled_cuda_graphs_replay_launchers_and_operations(command):
-    use(command, "cuda_graphs")
+@pytest.mark.parametrize("case", ["cuda_graphs", "scalars_in_cuda_graphs"])
+def test_compiled_cuda_graphs_replay_launchers_and_operations(command, case):
+    use(command, case)
 
 
 def test_a_function_is_launched_at_any_size_of_its_range(anywhere):

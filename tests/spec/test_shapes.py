@@ -1,5 +1,7 @@
 """Ranges in a problem, and how a problem is read from the shapes of arrays."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from helpers import DEVICE
@@ -93,6 +95,29 @@ def test_outputs_take_the_leading_dimensions_of_an_input_with_the_same_field_and
     )
     shapes = {1: (2, 3, 6)}, {0: (6,), 1: (6, 6)}
     assert (by_rows.output_shapes(*shapes), by_columns.output_shapes(*shapes)) == ({0: (2, 3)}, {0: (6,)})
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "agree"),
+    [
+        ((2, 3), (3, 2), False),
+        ((2, 4), (4, 2), False),
+        ((2, 3, 4), (3, 2, 4), False),
+        ((2, 3, 4), (6, 4), True),
+        ((2, 3), (6,), True),
+        ((1, 2, 3), (2, 3, 1), True),
+        ((2, 0), (3, 0), True),
+    ],
+)
+def test_arrays_that_split_one_field_must_split_it_alike(one, other, agree):
+    shapes = {0: (*one, 8), 1: (*other, 8), 2: (2, 4)}
+    with nullcontext() if agree else pytest.raises(GpucheckError, match="arg0 has the leading dimensions"):
+        reader(ROWS).require_same_batch(shapes)
+
+
+def test_arrays_may_split_different_fields_or_a_product_of_fields_as_they_like():
+    for shapes in (lambda p: [p.n * p.h] * 2, lambda p: [p.n, p.h]):
+        reader(kernel(shapes, {"n": 6, "h": 6})).require_same_batch({0: (2, 3), 1: (3, 2)})
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 2)), min_size=2, max_size=4), st.data())

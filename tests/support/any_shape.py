@@ -43,7 +43,7 @@ __global__ void sums(float* total, const float* x, int rows, int columns) {
 }"""
 
 
-def sums(grid=1):
+def sums(grid=1, backward=()):
     return Kernel(
         name="sums",
         source=_SUMS,
@@ -56,6 +56,7 @@ def sums(grid=1):
         ],
         reference=lambda x: x.sum(0),
         problems=PROBLEMS,
+        backward=backward,
     )
 
 

@@ -186,6 +186,69 @@ def backward_kernels():
         ramp.tuned().apply(integers(2, 8, grad=True)).sum().backward()
 
 
+def pooling():
+    """Only the output of a sum's backward shows the rows."""
+    spread = Kernel(
+        name="spread",
+        source="__global__ void spread(float* x, const float* y) { x[blockIdx.x * blockDim.x + threadIdx.x] ="
+        " y[threadIdx.x]; }",
+        block=lambda c, p: p.columns,
+        grid=lambda c, p: p.rows,
+        args=lambda p: [
+            Out((p.rows, p.columns), "float32", name="grad_x"),
+            In(p.columns, "float32", name="grad_total"),
+        ],
+        problems=any_shape.PROBLEMS,
+    )
+    sums = any_shape.sums(backward=spread).tuned()
+    run, counter = compiled(sums.apply)
+    for function in (sums.apply, run):
+        for shape in ((3, 5), (4, 7), (2, 3, 4), (0, 6)):
+            same_with_gradients(function, lambda x: x.flatten(0, -2).sum(0), integers(*shape, grad=True))
+        function(x := integers(5, 3, grad=True)).sum().backward()
+        assert_close(x.grad, torch.ones_like(x))
+    assert counter.frame_count == 3
+    with pytest.raises(GpucheckError, match="no derivative of its own"):
+        torch.autograd.grad(sums.apply(x).square().sum(), x, create_graph=True)
+
+
+def scalars():
+    step, k = any_shape.step().tuned(), torch.ones(1, device=DEVICE)
+
+    def model(x):
+        step(x := step.apply(x, k, 1 / len(x), 2), k, 1 / np.sqrt(4), np.int32(6))
+        return x
+
+    run, counter = compiled(model)
+    for n in (3, 5, 7):
+        counter.clear()
+        x = integers(n)
+        for function in (model, run):
+            assert_close(function(x), x + 2 / n + 3)
+        assert n == 3 or not counter.frame_count, "a further size is not compiled again"
+
+    def in_place(x, rate):
+        step(x := x * rate, k, rate, 1)
+        return x
+
+    for function in (in_place, lambda x, rate: step.apply(x * rate, k, rate, 1)):
+        counter = CompileCounterWithBackend("eager" if DEVICE == "cpu" else BACKEND)
+        run = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
+        for rate in (0.5, 0.25):
+            counter.clear()
+            assert_close(run(x, rate), (x + 1) * rate)
+            assert counter.frame_count, "Inductor's cache would keep the first value of a float that is left symbolic"
+    learned = torch.tensor(2.0, requires_grad=True)
+    calls = [lambda x, rate: step.apply(x, k, rate, 1), lambda x, rate: ops.scale_add(rate, x, x)]
+    for call in [*calls, lambda x, rate: ops.sgemm(x[None], x[:, None], alpha=rate)]:
+        for x in (integers(3), integers(3, grad=True)):
+            with pytest.raises(GpucheckError, match="taken as a plain number"):
+                call(x, learned)
+            assert_close(call(x, np.float32(2)), call(x, 2))
+            with torch.no_grad():
+                assert_close(call(x, learned), call(x, 2))
+
+
 def operations():
     for trans_a, trans_b in np.ndindex(2, 2):
         a, b = integers(*(3, 5)[:: -1 if trans_a else 1], grad=True), integers(5, 4, grad=True)
@@ -263,6 +326,16 @@ def cuda_graphs():
         torch.compiler.cudagraph_mark_step_begin()
         k += 1
         same_with_gradients(run, model, integers(tokens, 64, grad=True, dtype=torch.bfloat16), weight)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def scalars_in_cuda_graphs():
+    """Only on a GPU: a replayed graph gets the call's own value of a number that follows from a size."""
+    step, k = any_shape.step().tuned(), torch.ones(1, device=DEVICE)
+    run = torch.compile(lambda x: step.apply(x, k, 1 / len(x), 1), fullgraph=True, dynamic=True, mode="reduce-overhead")
+    for n in (4, 16) * 4:
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_close(run(x := integers(n)), x + 1 / n)
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 

@@ -16,6 +16,7 @@ from gpucheck.cuda.framework_arrays import (
 )
 from gpucheck.spec.convolution import as_nhwc
 from gpucheck.spec.strides import as_taken, dense
+from gpucheck.tune.runtime.scalars import refuse_gradient
 
 _ITEM_BYTES = 4
 
@@ -115,6 +116,7 @@ def flag(name: str, value: object) -> bool:
 
 def number(name: str, value: Any) -> float:
     """As FP32 holds it."""
+    refuse_gradient(name, value)
     try:
         rounded: float = struct.unpack("=f", struct.pack("=f", value))[0]
     except (struct.error, OverflowError, TypeError):

@@ -2,9 +2,11 @@
 
 import math
 import struct
+import sys
 from numbers import Complex
 from typing import Any
 
+from gpucheck.cuda.framework_arrays import refusal
 from gpucheck.spec.dtypes import DType
 
 _CODES = {"float16": "e", "float32": "f", "float64": "d", "bool": "?"} | {
@@ -21,6 +23,13 @@ def is_encoded(dtype: DType) -> bool:
 
 def struct_code(dtype: DType) -> str:
     return _CODES.get(dtype.name, f"{dtype.storage.itemsize}s")
+
+
+def refuse_gradient(name: str, value: object) -> None:
+    """Raise if a tensor that is given for a number is being trained, since it would silently get no gradient."""
+    if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        fix = "Pass its .detach(), or use it as an array."
+        raise refusal(name, "requires a gradient, and is taken as a plain number, which gets none", fix)
 
 
 def packed(dtype: DType, value: Any) -> bytes:

@@ -16,6 +16,7 @@ from gpucheck.cuda.framework_arrays import refusal
 from gpucheck.errors import bad_argument
 from gpucheck.tune.runtime import builtin_calls
 from gpucheck.tune.runtime.operands import pair
+from gpucheck.tune.runtime.torch_numbers import as_number
 
 
 def _refuse_gradients(out: Any, *inputs: Any) -> None:
@@ -25,6 +26,7 @@ def _refuse_gradients(out: Any, *inputs: Any) -> None:
 
 
 def sgemm(a: Any, b: Any, out: Any, alpha: float, beta: float, trans_a: bool, trans_b: bool, math: str) -> Any:
+    alpha, beta = as_number("alpha", alpha), as_number("beta", beta)
     if out is None:
         builtin_calls.require_out(beta)
         return _sgemm(a, b, alpha, trans_a, trans_b, math)
@@ -73,7 +75,7 @@ _sgemm.register_autograd(_product_gradients, setup_context=_save_product)
 def conv2d(
     x: Any, weight: Any, bias: Any, out: Any, geometry: Sequence[Any], activation: str | None, slope: float, math: str
 ) -> Any:
-    stride, padding, dilation = geometry
+    (stride, padding, dilation), slope = geometry, as_number("negative_slope", slope)
     sizes = [*pair("stride", stride, 1), *pair("padding", padding, 0), *pair("dilation", dilation, 1)]
     if out is not None:
         _refuse_gradients(out, x, weight, bias)
@@ -166,6 +168,7 @@ def _(points: Tensor, queries: Any, grid: list[int] | None, k: int, distances: b
 
 
 def scale_add(alpha: float, x: Any, y: Any, out: Any) -> Any:
+    alpha = as_number("alpha", alpha)
     if out is None:
         return _scale_add(alpha, x, y)
     _refuse_gradients(out, x, y)

@@ -23,6 +23,7 @@ from gpucheck.spec.space import is_identifier
 from gpucheck.tune.gate.compare_digest import function_fingerprint
 from gpucheck.tune.runtime import lookup
 from gpucheck.tune.runtime.launcher import BY_HANDLE, Launcher
+from gpucheck.tune.runtime.torch_numbers import as_number, fix_python_floats
 
 _registered: dict[str, "_Registration"] = {}  # by the launcher's handle
 _registering = threading.RLock()
@@ -45,13 +46,18 @@ def launch(handle: str, args: Sequence[Any]) -> None:
             if has_backward:
                 raise refusal(names[place], "requires a gradient", "Use the launcher's apply(), which records it.")
             _warn_of_gradient(handle, place)
-    getattr(torch.ops.gpucheck, f"{name}_")(*args)
+    getattr(torch.ops.gpucheck, f"{name}_")(*_with_numbers(handle, args, names))
 
 
 def apply(handle: str, inputs: Sequence[Any]) -> Any:
-    name = _signature(handle)[0]
-    _require_count(handle, inputs, _input_names(handle))
-    return getattr(torch.ops.gpucheck, name)(*inputs)
+    name, names = _signature(handle)[0], _input_names(handle)
+    _require_count(handle, inputs, names)
+    return getattr(torch.ops.gpucheck, name)(*_with_numbers(handle, inputs, names))
+
+
+def _with_numbers(handle: str, given: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    scalars = _scalar_names(handle)
+    return [as_number(name, each) if name in scalars else each for name, each in zip(names, given, strict=True)]
 
 
 def tuned(kernel: KernelSpec, problem: Any, options: tuple[Any, ...], device: int | None) -> Launcher:
@@ -112,6 +118,11 @@ def _input_names(handle: str) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result
+def _scalar_names(handle: str) -> tuple[str, ...]:
+    return _registration(handle).scalar_names
+
+
+@torch.compiler.assume_constant_result
 def _warn_of_gradient(handle: str, place: int) -> None:
     launcher = BY_HANDLE[handle]
     launcher._note_unrecorded_gradient(launcher._arguments[place])
@@ -139,17 +150,18 @@ class _Registration:
         self._steps = BackwardSteps(self._kernel, self._arguments, described)
         self.name = self._free_name()
         self.input_names = tuple(each.name for each in self._inputs)
+        self.scalar_names = tuple(each.name for each in self._inputs if isinstance(each, Scalar))
         written = tuple(place for place, each in enumerate(self._arguments) if each in self._outputs)
         self.signature = self.name, tuple(each.name for each in self._arguments), written, bool(self._backward)
 
         parameters = _parameters(self._arguments, self._outputs)
-        in_place = torch.library.custom_op(
+        self._in_place = torch.library.custom_op(
             f"gpucheck::{self.name}_",
             self._launch,
             mutates_args=[parameters[place].split()[1] for place in written],
             schema=f"({', '.join(parameters)}) -> ()",
         )
-        in_place.register_fake(lambda *args: None)
+        self._in_place.register_fake(fix_python_floats)
         results = ", ".join(["Tensor"] * len(self._outputs))
         self._functional = torch.library.custom_op(
             f"gpucheck::{self.name}",
@@ -177,6 +189,7 @@ class _Registration:
             self._launcher(*args)
 
     def _fake_outputs(self, *inputs: Any) -> Any:
+        fix_python_floats(*inputs)
         launcher = self._launcher
         reader, given = launcher._functional.reader, dict(zip(launcher._functional.places, inputs, strict=True))
         tensors = {place: each for place, each in given.items() if isinstance(each, torch.Tensor)}
@@ -214,30 +227,63 @@ class _Registration:
         values = ctx.numbers | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
         values |= {gradient_of(each.name): given for each, given in zip(self._outputs, incoming, strict=True)}
         for step in ctx.steps:
-            self._require_same_problem(self._backward[step], ctx.shapes)
+            backward = self._backward[step]
+            needs_outputs = self._needs_outputs(backward, ctx.shapes)
             for each in self._steps.reads[step]:
                 if each.name not in values:  # the kernel adds to it
                     shape = ctx.shapes[each.name.removeprefix(gradient_of(""))]
                     values[each.name] = incoming[0].new_zeros(shape, dtype=_dtype(each))
-            results = self._backward[step]._functional(*(values[each.name] for each in self._steps.reads[step]))
+            if needs_outputs:
+                results = backward._write_gradients(values, ctx.shapes, incoming[0])
+            else:
+                results = backward._functional(*(values[each.name] for each in self._steps.reads[step]))
             values |= zip(self._steps.writes[step], _tuple(results), strict=True)
         return tuple(
             values[gradient_of(name)].reshape(ctx.shapes[name]) if name in ctx.wanted else None
             for name in self.input_names
         )
 
-    def _require_same_problem(self, backward: "_Registration", shapes: Mapping[str, Any]) -> None:
-        """Raise if a backward kernel would keep a field's listed value, where the inputs' `shapes` gave another."""
-        reader, listed = self._launcher._functional.reader, vars(backward._launcher._example.fields)
+    def _write_gradients(self, values: Mapping[str, Any], shapes: Mapping[str, Any], like: Any) -> list[Any]:
+        """Run this backward kernel in place, on outputs that have the `shapes` of the forward's inputs."""
+        args = {}
+        for each in self._arguments:
+            if isinstance(each, Out):
+                args[each.name] = like.new_empty(shapes[each.name.removeprefix(gradient_of(""))], dtype=_dtype(each))
+            elif isinstance(each, Scalar):
+                args[each.name] = values[each.name]
+            elif torch.is_grad_enabled() and values[each.name].requires_grad:
+                message = f"{self._kernel} gets its problem from its outputs, and so has no derivative of its own."
+                raise bad_argument(message, "Give it an input whose shape shows each field, such as the forward's.")
+            elif isinstance(each, InOut) or each.align > each.dtype.storage.itemsize:
+                args[each.name] = values[each.name].clone(memory_format=torch.contiguous_format)
+            else:
+                args[each.name] = values[each.name].contiguous()
+        self._in_place(*args.values())
+        return [args[each.name] for each in self._outputs]
+
+    def _needs_outputs(self, backward: "_Registration", shapes: Mapping[str, Any]) -> bool:
+        """Return whether only a backward kernel's outputs show the problem of inputs with these `shapes`.
+
+        Raise if it would keep a field's listed value, where they gave another.
+        """
+        reader, theirs = self._launcher._functional.reader, backward._launcher
         fields = reader.fields({place: shapes[self._arguments[place].name] for place in reader.places})
+        listed, gradients = vars(theirs._example.fields), [gradient_of(name) for name in shapes]
+        if all(each.name in gradients for each in backward._outputs if isinstance(each, Out)) and any(
+            name in theirs._fields.unsettled or (name in reader.read and fields[name] != listed[name])
+            for name in theirs._reader.only_in_outputs
+        ):
+            needs_outputs, read = True, theirs._reader.read
+        else:
+            needs_outputs, read = False, theirs._functional.reader.read
         for name in reader.read:
-            is_kept = name in listed and name not in backward._launcher._functional.reader.read
-            if is_kept and fields[name] != listed[name]:
+            if name in listed and name not in read and fields[name] != listed[name]:
                 message = (
                     f"{self._kernel} was called with {name}={int(fields[name])}, and no shape of the inputs of its "
                     f"backward kernel {backward._kernel} shows the {name}."
                 )
                 raise bad_argument(message, f"Say which: tuned({{{name!r}: {int(fields[name])}}}).")
+        return needs_outputs
 
 
 def _tuple(results: Any) -> Sequence[Any]:
@@ -255,7 +301,7 @@ def _parameters(arguments: Sequence[Buffer | Scalar], written: Sequence[Buffer])
         if isinstance(each, Buffer):
             kind = f"Tensor(a{place}!)" if each in written else "Tensor"
         elif each.dtype.is_float:
-            kind = "complex" if each.dtype.is_complex else "float"
+            kind = "complex" if each.dtype.is_complex else "Scalar"  # a `float` would fix a symbolic one's value
         else:
             kind = "bool" if each.dtype.name == "bool" else "SymInt"
         is_usable = is_identifier(each.name) and not keyword.iskeyword(each.name) and each.name != "self"

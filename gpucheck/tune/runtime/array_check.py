@@ -9,7 +9,9 @@ from gpucheck.spec.args import Buffer
 from gpucheck.spec.strides import Strides
 
 
-def check_array(seen: ArrayInfo, wanted: Buffer, device: int, alignment: int, free: Collection[int]) -> Strides:
+def check_array(
+    seen: ArrayInfo, wanted: Buffer, problem: object, device: int, alignment: int, free: Collection[int]
+) -> Strides:
     """Raise unless the kernel can take this array, and return its strides if it takes those of `free` dimensions."""
     name, shape = wanted.name, seen.shape
     if seen.device != device:
@@ -20,7 +22,7 @@ def check_array(seen: ArrayInfo, wanted: Buffer, device: int, alignment: int, fr
     if shape != wanted.shape and strides.folded(shape, len(wanted.shape)) != wanted.shape:
         either_is_flat = len(shape) <= 1 or len(wanted.shape) <= 1
         if not (either_is_flat and math.prod(shape) == wanted.size):
-            fix = "Give arrays of one problem, and get a launcher for that problem from tuned()."
+            fix = f"The call is taken as {problem}. Give arrays of one problem, and one that tuned() allows."
             raise refusal(name, f"has shape {shape}, not {wanted.shape}", fix)
     if wanted.role in ("out", "inout"):
         require_writable(seen, name)

@@ -58,6 +58,7 @@ class FunctionalCall:
         seen = {self.places[i]: inspect_array(inputs[i], self._inputs[i].name, inputs) for i in self._arrays}
         shapes = {place: each.shape for place, each in seen.items()}
         instance = launcher._problems.bound(self.reader.fields(shapes))
+        self.reader.require_same_batch(shapes)  # now, so that the error names two inputs
         supplied = enumerate(instance.supplied.items())
         arrays = {place: (position, each) for place, (position, each) in supplied if isinstance(each, Buffer)}
         made = self.reader.output_shapes(shapes, {place: each.shape for place, (_, each) in arrays.items()})

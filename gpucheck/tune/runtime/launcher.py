@@ -1,11 +1,12 @@
 """What `Kernel.tuned` returns: it checks a call's arrays, reads the problem from them, and queues the kernel."""
 
 import itertools
+import pickle
 import struct
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpucheck.cuda import framework_arrays
 from gpucheck.cuda.driver import CudaError
@@ -92,6 +93,15 @@ class Launcher:
     def __deepcopy__(self, memo: object) -> "Launcher":
         return self  # as for a function, so that a model that holds one can be copied
 
+    def __copy__(self) -> "Launcher":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError(
+            f"The launcher of {self._example.kernel.name} belongs to this process. "
+            "Save the model's state_dict(), or call tuned() in forward() and keep no launcher."
+        )
+
     def __call__(self, *args: Any) -> None:
         if is_compiling() or (is_recording() and needs_operator(args, for_gradients=False)):
             from gpucheck.tune.runtime import torch_operators
@@ -140,13 +150,19 @@ class Launcher:
         if len(given) != len(wanted):
             title = self._example.kernel.name if self._fields.unknown else self._example
             names = ", ".join(each.name for each in wanted)
-            raise bad_argument(f"{title} takes {len(wanted)} arguments, not {len(given)}.", f"Pass: {names}.")
+            fix = f"Pass: {names}."
+            if len(given) == len(self._arguments):
+                fix += " To give the outputs too, call the launcher itself."
+            elif len(given) == sum(not isinstance(each, Out) for each in self._arguments):
+                fix += " To have the outputs made, call its apply()."
+            raise bad_argument(f"{title} takes {len(wanted)} arguments, not {len(given)}.", fix)
 
     def _check_and_launch(self, args: Sequence[Any]) -> None:
         """Check these arguments in full, launch, and prepare for more calls like this one."""
         self._require_count(args, self._arguments)
         seen = {place: inspect_array(args[place], self._arguments[place].name, args) for place in self._places}
-        instance = self._problems.bound(self._reader.fields({place: each.shape for place, each in seen.items()}))
+        shapes = {place: each.shape for place, each in seen.items()}
+        instance = self._problems.bound(self._reader.fields(shapes))
         wanted = list(instance.supplied.items())
         self._require_count(args, [each for _, each in wanted])
         values, strides, kinds = list(args), {}, list[ArrayKind | bool]()
@@ -156,10 +172,11 @@ class Launcher:
                 values[place] = self._encoders[place](args[place]) if place in self._encoders else args[place]
                 continue
             free = instance.free_dimensions(position) if instance.strides else ()
-            strides[position] = check_array(seen[place], each, self._device, start_multiple(each, 1), free)
+            strides[position] = check_array(seen[place], each, instance, self._device, start_multiple(each, 1), free)
             values[place] = seen[place].address
             if seen[place].wants_gradient:
                 self._note_unrecorded_gradient(each)
+        self._reader.require_same_batch(shapes)
         if (ready := self._problems.ready(instance)) is None:
             return
         choice, loaded, alignment = ready
@@ -170,7 +187,7 @@ class Launcher:
                 continue
             info, is_written = seen[place], isinstance(each, (Out, InOut))
             if info.address % alignment:
-                check_array(info, each, self._device, alignment, ())
+                check_array(info, each, instance, self._device, alignment, ())
             arrays[place] = info, start_multiple(each, alignment)
             written += [info] * is_written
             is_view, refuses_gradient = info.strides is not None, is_written or not self._has_warned

@@ -92,9 +92,13 @@ class Resizer(FrameQueue):
 
     def strides(self, sized: Resized, args: Sequence[Any], views: Collection[int]) -> list[int] | None:
         """Return the strides that the kernel takes, or None unless the arrays have this size's shapes and it can."""
+        batches = set()
         for each, given in zip(sized.arguments, args, strict=False):
-            if isinstance(each, Buffer) and given.shape != each.shape != folded(given.shape, len(each.shape)):
-                return None
+            if isinstance(each, Buffer) and (shape := given.shape) != each.shape:
+                if (extra := len(shape) - len(each.shape)) > 0:
+                    batches.add(shape[: extra + 1])
+                if len(batches) > 1 or folded(shape, len(each.shape)) != each.shape:  # the full check compares batches
+                    return None
         taken = {}
         for place, free in self._free.items():
             wanted = cast(Buffer, sized.arguments[place])

@@ -47,7 +47,10 @@ for kind in (Array, Tensor):
     refused("x has strides", add, out, kind(numbers(4, 3)[::-1]), x)
     refused("x has strides", add, out, kind(numbers(2, 3, 3)[:, :2]), x)
     refused("share memory", add, kind(np.broadcast_to(numbers(3), (4, 3))), x, x)
-    refused(r"y has shape \\(5, 3\\), not \\(4, 3\\)", add, out, x, kind(numbers(5, 3)))
+    refused(r"y has shape \\(5, 3\\), not \\(4, 3\\).* rows=4", add, out, x, kind(numbers(5, 3)))
+    by_batch, by_time = kind(numbers(2, 3, 3)), kind(numbers(3, 2, 3))
+    refused(r"x has the leading dimensions \\(2, 3\\), and y has \\(3, 2\\)", add.apply, by_batch, by_time)
+    refused("leading dimensions", add, by_time, by_batch, by_batch)
 x = numbers(2, 4, 3)
 assert (add.apply(Array(x), Array(numbers(3, 8).T)).host == x + numbers(3, 8).T.reshape(x.shape)).all()
 """)
@@ -70,12 +73,24 @@ for n, origin in ((21, "tuned"), (25, "default")):  # other macros, and outside 
     assert ((scaled.apply(Array(x := numbers(n, 6)), 1).host == x + n + 1).all(), scaled.origin) == (True, origin)
 out = Array(numbers(11, 8)[:, :6])
 refused("has shape", scaled, Array(numbers(12, 6)), Array(numbers(11, 6)), 1)
+refused("leading dimensions", scaled, Array(numbers(2, 7, 6)), Array(numbers(7, 2, 6)), 1)
 refused("is int32", scaled, Array(numbers(11, 6)), Array(numbers(11, 6).astype("int32")), 1)
 refused("cannot hold", scaled, Array(numbers(11, 6)), Array(numbers(11, 6)), "1")
-refused("takes 3 arguments", scaled, out, out)
+refused("takes 3 arguments.* call its apply", scaled, out, out)
+refused("takes 2 arguments.* call the launcher itself", scaled.apply, out, out, 1)
 refused("x has strides", scaled, out, Array(numbers(11, 7)[:, :6]), 1)
 refused("multiple of 8", scaled, out, Array(numbers(11, 8)[:, 1:7]), 1)
 refused("share memory", scaled, Array(np.broadcast_to(numbers(6), (11, 6))), out, 1)
+""")
+
+
+def test_a_launcher_is_copied_as_itself_and_says_why_it_cannot_be_pickled(run):
+    run("""
+import copy, pickle
+add = any_shape.add.tuned()
+assert copy.copy(add) is copy.deepcopy(add) is add
+with pytest.raises(pickle.PicklingError, match="state_dict"):
+    pickle.dumps(add)
 """)
 
 

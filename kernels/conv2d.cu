@@ -71,7 +71,7 @@ extern "C" __global__ void conv2d_sum(float* y, const float* slabs, const float*
                                       int count) {
     const i64 size = (i64)shape.batch * shape.filters * shape.out_plane();
     const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x;
-    await_earlier_launch(false);
+    await_earlier_launch();
     if (i >= size) return;
     const Finish finish = {bias, slope};
     const int run = CHANNELS_LAST ? 1 : shape.out_plane();  // of elements that share a filter

@@ -65,7 +65,7 @@ class WindowLoader {
 
 extern "C" __global__ void __launch_bounds__(THREADS, resident(THREADS, WM * WN / 32))
 conv2d_implicit(float* y, const float* x, const float* w, const float* bias, float slope, Shape shape) {
-    await_earlier_launch(gridDim.y > 1);
+    await_earlier_launch();
     const int groups = cdiv(shape.filters, BN), left = blockIdx.x % groups * BN, top = blockIdx.x / groups * BM;
     const int depth = shape.channels * TAPS;
     product(WindowLoader(x, shape, top), FilterLoader(w, shape.filters, depth, left), Share(depth, 32), top, left,

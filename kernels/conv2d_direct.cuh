@@ -167,7 +167,7 @@ constexpr int BLOCKS = resident(THREADS, WM * WN / 32, TENSOR_CORES || THREADS <
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 conv2d_direct(float* y, const float* x, const float* w, const float* bias, float slope, Shape shape) {
-    await_earlier_launch(gridDim.y > 1);
+    await_earlier_launch();
     const Corner at(shape);
     const Share share(shape.channels, 8);
     const FilterLoader filters(w, shape.filters, shape.channels * TAPS, at.filter);

@@ -36,7 +36,7 @@ class WindowLoader {
 
 extern "C" __global__ void __launch_bounds__(THREADS, resident(THREADS, WM * WN / 32))
 conv2d_implicit(float* y, const float* x, const float* w, const float* bias, float slope, Shape shape) {
-    await_earlier_launch(gridDim.y > 1);
+    await_earlier_launch();
     const int groups = cdiv(shape.filters, BM), top = blockIdx.x % groups * BM, left = blockIdx.x / groups * BN;
     const int depth = shape.channels * TAPS;
     product(MatrixLoader<BM, BK, true, THREADS>(w, shape.filters, depth, top), WindowLoader(x, shape, left),

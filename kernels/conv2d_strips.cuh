@@ -245,7 +245,7 @@ conv2d_strips(float* y, const float* x, const __grid_constant__ TensorMap w, con
     Memory memory(strips);
     if (threadIdx.x == 0) memory.filter_slots.init(1), memory.patch_slots.init(PATCH_THREADS), fence_barriers();
     __syncthreads();
-    await_earlier_launch(true);
+    await_earlier_launch();
 
     const Stack stack = {shape, strips};
     const Share share(shape.channels, TAPS == 1 ? 32 : 16);

@@ -74,7 +74,7 @@ conv2d_wgmma(float* y, const __grid_constant__ TensorMap x, const __grid_constan
 extern "C" __global__ void __launch_bounds__(256)
 conv2d_reorder(float* to, i64 offset, const float* x, const float* w, Shape shape) {
     __shared__ float tile[32][129];
-    await_earlier_launch(true);
+    await_earlier_launch();
     const int channels = shape.channels, groups = channels / 32, first_channel = blockIdx.x % groups * 32;
     const int pixels = GATHERS ? shape.out_pixels() : shape.batch * shape.plane();
     const int chunk = blockIdx.x / groups, pixel_chunks = cdiv(pixels, 128);

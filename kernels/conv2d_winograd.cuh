@@ -12,7 +12,7 @@ static_assert(TAPS == 9 && BK == 8 && STAGES == 2 && BM * QUADS == 2048, "the la
 
 // Writes groups of BM filters x channels x 16 points x BM, with zeros up to whole groups and whole steps.
 extern "C" __global__ void conv2d_winograd_filters(float* workspace, i64 offset, const float* w, Shape shape) {
-    await_earlier_launch(true);
+    await_earlier_launch();
     const int channels = cdiv(shape.channels, BK) * BK;
     const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x;
     const int channel = i / BM % channels, filter = i / BM / channels * BM + i % BM;
@@ -137,7 +137,7 @@ __device__ __forceinline__ void store_by_definition(float* y, const float* x, co
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 conv2d_winograd(float* y, const float* x, const float* workspace, const float* bias, float slope, Shape shape,
                 i64 offset, const float* w) {
-    await_earlier_launch(gridDim.y > 1);
+    await_earlier_launch();
     const int groups = cdiv(shape.filters, BM), group = blockIdx.x % groups;
     const Quad at(shape, blockIdx.x / groups * QUADS + threadIdx.x % QUADS);
     const Share share(shape.channels, 8);

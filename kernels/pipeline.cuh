@@ -14,11 +14,10 @@ __host__ __device__ constexpr int resident(int threads, int sums, int others = 6
 }
 
 // A launch that overlaps may start while the one before it still runs, and must call this before it touches memory.
-// `hands_over` lets the next one start in the same way.
-__device__ __forceinline__ void await_earlier_launch(bool hands_over) {
+// No kernel here lets the next start before its blocks end: those that came early would crowd the SMs that have room.
+__device__ __forceinline__ void await_earlier_launch() {
 #if GPUCHECK_TIER >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (hands_over) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

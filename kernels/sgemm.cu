@@ -53,17 +53,21 @@ struct Scaled {
 
 extern "C" __global__ void __launch_bounds__(THREADS, resident(THREADS, WM * WN / 32))
 sgemm(float* c, const float* a, const float* b, float alpha, float beta, int m, int n, int k) {
-    const Corner at(blockIdx.x, m, n);
-    await_earlier_launch(gridDim.y > 1);  // another product, started early, would crowd the SMs that have room
-    product(MatrixLoader<BM, BK, !TRANSPOSE_A, THREADS>(a, m, k, at.top),
-            MatrixLoader<BN, BK, TRANSPOSE_B, THREADS>(b, n, k, at.left), Share(k, 32), at.top, at.left,
+    Corner at(blockIdx.x, m, n);
+    // A tile that would pass an edge moves inside, where its loads need no checks. It then shares some outputs with its
+    // neighbour, and both write the same bits.
+    if (!TENSOR_CORES && !THIN && beta == 0.f)
+        at.top = min(at.top, max(m - BM, 0)), at.left = min(at.left, max(n - BN, 0));
+    await_earlier_launch();
+    product(MatrixLoader<BM, BK, !TRANSPOSE_A, THREADS, ODD_A>(a, m, k, at.top),
+            MatrixLoader<BN, BK, TRANSPOSE_B, THREADS, ODD_B>(b, n, k, at.left), Share(k, 32), at.top, at.left,
             Scaled(c, m, n, alpha, beta));
 }
 #endif
 
 extern "C" __global__ void sgemm_sum(float* c, const float* slabs, float alpha, float beta, i64 size, int count) {
     const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x;
-    await_earlier_launch(false);
+    await_earlier_launch();
     if (i >= size) return;
     const float value = __fmul_rn(alpha, sum_of_slabs(slabs, size, count, i));
     c[i] = beta != 0.f ? __fmaf_rn(beta, c[i], value) : value;

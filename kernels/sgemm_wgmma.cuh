@@ -23,7 +23,7 @@ sgemm_copy(float* workspace, i64 offset, const float* from, int rows, int k, int
     __shared__ float tile[128][33];
     const int steps = cdiv(k, 32), top = blockIdx.x / steps * 128, first = blockIdx.x % steps * 32;
     float values[16];
-    await_earlier_launch(true);
+    await_earlier_launch();
     const int row = depth_inner ? threadIdx.x / 32 : threadIdx.x % 128, down = depth_inner ? 8 : 0;
     const int term = depth_inner ? threadIdx.x % 32 : threadIdx.x / 128, along = depth_inner ? 0 : 2;
     from += depth_inner ? (i64)(top + row) * k + first + term : (i64)(first + term) * rows + top + row;

@@ -18,9 +18,10 @@ struct Tile {
 
 // Loads tiles from row `top` of a matrix that is `rows` x `depth`, or the transpose of that. Past its edges lie zeros.
 // Tensor cores and thin tiles take either layout. Other FMA needs the rows inner, and may get them a float at a time.
-template <int ROWS, int DEPTH, bool DEPTH_INNER, int THREADS>
+// With ODD, the lines are known not to be multiples of four floats.
+template <int ROWS, int DEPTH, bool DEPTH_INNER, int THREADS, bool ODD = false>
 class MatrixLoader {
-    static constexpr bool TRANSPOSES = DEPTH_INNER && !TENSOR_CORES && !THIN;
+    static constexpr bool TRANSPOSES = DEPTH_INNER && !TENSOR_CORES && !THIN, SINGLES = TRANSPOSES || ODD;
     static constexpr int INNER = DEPTH_INNER ? DEPTH : ROWS, OUTER = DEPTH_INNER ? ROWS : DEPTH;
     // So many threads share each line of the source.
     static constexpr int LANES = !TRANSPOSES ? INNER / 4 : INNER % 8 ? INNER & -INNER : 8, LINES = THREADS / LANES;
@@ -32,7 +33,7 @@ class MatrixLoader {
 
     __device__ MatrixLoader(const float* matrix, int rows, int depth, int top)
         : stride(DEPTH_INNER ? depth : rows), rows_left(rows - top),
-          vectors(!TRANSPOSES && stride % 4 == 0 && (i64)matrix % 16 == 0) {
+          vectors(!SINGLES && stride % 4 == 0 && (i64)matrix % 16 == 0) {
         const int start = along(vectors ? 4 : 1);
         own = matrix + (DEPTH_INNER ? (i64)top * depth : top) + (i64)line() * stride + start;
         place = DEPTH_INNER ? Layout::at(line(), start) : Layout::at(start, line());
@@ -42,13 +43,13 @@ class MatrixLoader {
     __device__ void hold_addresses() { asm volatile("" : "+l"(own), "+r"(place)); }
 
     // Whether a tile of whole depth needs no checks. `load` is told if both hold.
-    __device__ bool is_plain() const { return rows_left >= ROWS && (vectors || TRANSPOSES); }
+    __device__ bool is_plain() const { return rows_left >= ROWS && (vectors || SINGLES); }
 
     __device__ __forceinline__ void load(float* tile, int k, int k_end, bool plain) const {
         const float* from = own + (DEPTH_INNER ? k : (i64)k * stride);
         const int inner = DEPTH_INNER ? k_end - k : rows_left, outer = DEPTH_INNER ? rows_left : k_end - k;
-        constexpr int WIDEST = TRANSPOSES ? 1 : 4;
-        if (!plain && !vectors && !TRANSPOSES) copy<1>(tile + place, from, inner, outer);
+        constexpr int WIDEST = SINGLES ? 1 : 4;
+        if (!plain && !vectors && !SINGLES) copy<1>(tile + place, from, inner, outer);
         else if (plain || (inner >= INNER && outer >= OUTER)) copy<WIDEST>(tile + place, from, INNER, OUTER);
         else copy<WIDEST>(tile + place, from, inner, outer);
     }

@@ -109,7 +109,7 @@ __device__ __forceinline__ void wgmma_product(int m, int n, int k, Copy copy, co
         fence_barriers();
     }
     __syncthreads();
-    await_earlier_launch(true);
+    await_earlier_launch();
 
     const Share share(k, 32);
     const unsigned tiles = cdiv(m, BM) * cdiv(n, BN);

@@ -17,6 +17,8 @@ PARTIAL_TILES = {
         "m=260,n=276,k=1028,accumulate=true",
         "m=4100,n=4100,k=100",
         "m=4100,n=4100,k=100,trans_b=true",
+        "m=13,n=1030,k=1028,trans_b=true",
+        "m=133,n=131,k=67",
         "m=132,n=68,k=260,trans_a=true,trans_b=true",
     ],
     "conv2d": [
@@ -47,7 +49,7 @@ def problems(texts):
 
 @pytest.mark.parametrize("op", PARTIAL_TILES)
 def test_every_candidate_is_right_on_partial_tiles(command, op):
-    ran = command("tune", op, *problems(PARTIAL_TILES[op]))
+    ran = command("tune", op, "--evals", 64, *problems(PARTIAL_TILES[op]))
     results = ran.report["results"]
     assert [trial for result in results for trial in result["trials"] if trial["status"] != "ok"] == []
     assert (ran.exit, "library-left-out" in ran.codes) == (0, False)

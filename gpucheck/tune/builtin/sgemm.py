@@ -122,6 +122,8 @@ def _defines(c: Any, p: Any) -> Config:
         "THIN": c.ALGORITHM == "thin",
         "TRANSPOSE_A": not a.can_be_wide if is_wgmma else p.trans_a,
         "TRANSPOSE_B": b.can_be_wide if is_wgmma else p.trans_b,
+        "ODD_A": c.ALGORITHM == "fma" and p.trans_a and p.m % 4 > 0,
+        "ODD_B": c.ALGORITHM == "fma" and not p.trans_b and p.n % 4 > 0,
     }
 
 
@@ -165,7 +167,7 @@ sgemm = Builtin(
         "BK": [8, 16, 32, 64, 128],
         **{name: [4, 8, 16, 48, *_SIDES] for name in ("WM", "WN")},
         "SLICES": [1, 2, 4, 8],
-        "STAGES": range(1, 9),
+        "STAGES": [1, 2, 3, 4, 8],
         "SPLIT": SPLITS,
     },
     candidates=_candidates,

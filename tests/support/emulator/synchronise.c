@@ -224,7 +224,7 @@ const Opcode SYNCHRONISATION[] = {
     {"cp.async.mbarrier.arrive", arrive_after_copies, "a", MBARRIERS "noinc"},
     {"fence.proxy.async", proxy_fence, "", "shared::cta"},
     {"fence", nothing, "", "sc acq_rel release cta cluster gpu sys mbarrier_init"},
-    {"griddepcontrol", nothing, "", "wait launch_dependents"},
+    {"griddepcontrol", nothing, "", "wait"},
     {"membar", nothing, "", "cta gl sys"},
     {"nanosleep", pass_time, "s", "u32"},
     {"trap", trap, "", ""},

@@ -37,6 +37,13 @@ def test_sgemm_is_exact_on_partial_tiles_in_every_layout(math, trans_a, trans_b)
 
 
 @LAYOUTS
+def test_a_tile_that_moves_inside_an_odd_edge_is_exact(trans_a, trans_b):
+    instance = instance_of("sgemm", m=133, n=131, k=40, trans_a=trans_a, trans_b=trans_b)
+    tile = {"BM": 96, "BN": 128, "BK": 16, "WM": 96, "WN": 32, "SLICES": 1, "STAGES": 2}
+    check_exactly(instance, [{"ALGORITHM": "fma", **tile, "SPLIT": split} for split in (1, 2)], 4)
+
+
+@LAYOUTS
 @pytest.mark.parametrize(("m", "n"), [(1, 150), (132, 13)])
 def test_a_thin_product_is_exact_in_every_layout(m, n, trans_a, trans_b):
     layout = {"m": m, "n": n, "trans_a": trans_a, "trans_b": trans_b}

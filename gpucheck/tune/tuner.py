@@ -101,7 +101,7 @@ class Tuner:
             in_flight, done = in_flight - 1, done + 1
             proposer.tell(next_state.number, next_state.ms)
             best = min(filter(None, (best, next_state.ms)), default=None)
-            progress(done, proposer.total, best)
+            progress(done, proposer.total and max(proposer.total, done + in_flight), best)
         self._device.cancel_builds()
         for state in self._finish_pool():
             if proposer.left_s() != 0:
@@ -123,7 +123,6 @@ class Tuner:
                 self._device.prefetch(state.candidate, lambda: None)
             for state in states:
                 self._screen(state)
-        self._space_size = max(self._space_size or 0, len(self._states))
 
     def _finish_pool(self) -> list[CandidateState]:
         """Journal the helper GPUs' times that hold, and return the candidates whose times do not."""
@@ -207,7 +206,7 @@ class Tuner:
 
     def result(self) -> TuneResult:
         """Describe the tuning for the report, however far it got."""
-        kernel = self._instance.kernel
+        kernel, trials = self._instance.kernel, [each for each in self._states.values() if each.done]
         result = TuneResult(
             op=kernel.name,
             problem=dict(self._instance.problem),
@@ -219,9 +218,9 @@ class Tuner:
             default_ms=self._default.ms,
             checked_against=kernel.checked_against,
             l2=self._settings.l2,
-            space_size=self._space_size,
+            space_size=self._space_size and self._space_size + sum(map(self._is_from_reserve, trials)),
             seed=self._settings.seed,
-            trials=[each.trial() for each in self._states.values() if each.done],
+            trials=[each.trial() for each in trials],
         )
         if self._finalists and (best := self._finalists[0].timing):
             winner, own, library = self._finalists[0], self._best(library=False), self._best(library=True)
@@ -231,6 +230,9 @@ class Tuner:
             kernels = (each for each in self._finalists[1:] if each not in self._library)
             result.tied_with = [each.config for each in kernels if each.timing and race.tied(best, each.timing)]
         return result
+
+    def _is_from_reserve(self, state: CandidateState) -> bool:
+        return self._instance.listed is not None and state.number not in self._instance.listed
 
     def _numbers(self, configs: Sequence[Mapping[str, Value]]) -> list[int]:
         """Return the numbers of those of an earlier run's configurations that are still valid."""

@@ -145,6 +145,21 @@ def test_measurements_widen_a_shortlist(ms, settings, best, tried):
     assert (winner(tuner), len(device.screened), tuner.result().space_size) == (best, tried, tried)
 
 
+def test_the_count_of_configurations_holds_those_of_the_reserve_however_they_came():
+    def interrupted(value):
+        if len(device.screened) > 10:
+            raise KeyboardInterrupt
+        return 1 + abs(value - 160)
+
+    tuner = explored(device := StagedDevice(ms=interrupted), kernel=with_reserve())
+    with pytest.raises(KeyboardInterrupt):
+        tuner.widen()
+    assert len(tuner.result().trials) == tuner.result().space_size == 10
+
+    resumed = explored(StagedDevice(), kernel=with_reserve(), earlier=[{"A": 7}]).result()
+    assert len(resumed.trials) == resumed.space_size == 11
+
+
 def test_an_earlier_winner_is_tried_first_and_one_outside_the_space_is_ignored():
     device = StagedDevice()
     explored(device, earlier=[{"A": 99}, {"A": 5}], evals=2)

@@ -29,11 +29,21 @@ def symbol_of(value: Any) -> Any:
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[FollowedInt, Any], Any]:
+    def or_zero(left: int, right: int) -> Any:
+        """The other values are made up, and `n // (32 // bits)` need not be defined for them."""
+        try:
+            return operation(left, right)
+        except (ArithmeticError, ValueError):
+            return 0
+
+    for_each: Callable[[Any, Any], Any] = np.frompyfunc(or_zero, 2, 1)
+
     def method(self: FollowedInt, other: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
         left, right = (other, self) if is_reflected else (self, other)
-        return FollowedInt(operation(int(left), int(right)), operation(symbol_of(left), symbol_of(right)))
+        follow = for_each if isinstance(self.symbol, np.ndarray) else operation
+        return FollowedInt(operation(int(left), int(right)), follow(symbol_of(left), symbol_of(right)))
 
     return method
 

@@ -120,6 +120,15 @@ def test_arrays_may_split_different_fields_or_a_product_of_fields_as_they_like()
         reader(kernel(shapes, {"n": 6, "h": 6})).require_same_batch({0: (2, 3), 1: (3, 2)})
 
 
+@pytest.mark.parametrize("columns", [lambda p: p.h // (32 // p.bits), lambda p: p.h >> (7 - p.bits)])
+def test_a_shape_need_not_be_defined_for_problems_that_nobody_has_asked_for(columns):
+    packed = reader(kernel(lambda p: [(p.n, p.h), (p.n, columns(p))], {"n": range(1, 100), "h": 8, "bits": 4}))
+    packed.require_same_batch({0: (1, 2, 3, 8), 1: (2, 3, 1)})
+    assert packed.output_shapes({1: (2, 3, 1)}, {0: (6, 8), 1: (6, 1)}) == {0: (2, 3, 8)}
+    with pytest.raises(GpucheckError, match="arg0 has the leading dimensions"):
+        packed.require_same_batch({0: (3, 2, 8), 1: (2, 3, 1)})
+
+
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 2)), min_size=2, max_size=4), st.data())
 def test_accepted_strides_reach_exactly_the_views_elements(sides, data):
     whole = np.arange(np.prod([size * step for size, step in sides])).reshape([size * step for size, step in sides])

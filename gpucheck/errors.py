@@ -7,7 +7,7 @@ class GpucheckError(Exception):
     """A failure that the caller can fix. `code` is the stable code of the finding that it becomes."""
 
     def __init__(self, code: str, message: str, fix: str, evidence: dict[str, Any] | None = None) -> None:
-        self.args = code, message, fix, evidence  # torch.compile cannot trace super().__init__, and hides the message
+        super().__init__(code, message, fix, evidence)
         self.code = code
         self.message = message
         self.fix = fix

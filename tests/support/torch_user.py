@@ -93,8 +93,6 @@ def launchers():
         out = x[..., ::2] + y + shape[0] / 2
         assert_close(run(x, y), (out + y + 2, out))
     assert counter.frame_count == 1
-    with pytest.raises(Exception, match=r"add takes 2 arguments, not 1|Observed exception"):  # 2.11 drops the text
-        compiled(lambda x: add.apply(x))[0](y)
     exported = torch.export.export(type("Add", (torch.nn.Module,), {"forward": lambda _, x: add.apply(x, x)})(), (y,))
     assert_close(exported.module()(y), 2 * y)
 

@@ -6,6 +6,7 @@ import importlib
 import os
 import shutil
 import subprocess
+import tempfile
 import venv
 from pathlib import Path
 
@@ -55,10 +56,15 @@ def cubins(run_folder):
     return run_folder / "cubins"
 
 
+@pytest.fixture(scope="session")
+def user_folders(tmp_path_factory):
+    return tmp_path_factory.mktemp("users")
+
+
 @pytest.fixture(autouse=True)
-def _own_folders(monkeypatch, tmp_path_factory, cubins):
+def _own_folders(monkeypatch, user_folders, cubins):
     """Give each test its own store and journal. Cubins are shared, since compiling is slow."""
-    folder = tmp_path_factory.mktemp("user")
+    folder = Path(tempfile.mkdtemp(prefix="user", dir=user_folders))  # mktemp would list the folder each time
     (folder / "cubins").symlink_to(cubins)
     monkeypatch.setenv("GPUCHECK_STORE", str(folder / "store"))
     monkeypatch.setenv("GPUCHECK_CACHE", str(folder))
@@ -166,8 +172,10 @@ def emulated(fake, fake_libraries, tmp_path, fork_server_for):
 def pytest_collection_modifyitems(items):
     """Mark tests by their folder, and run GPU tests one at a time.
 
-    Those that leave a context in this process go last, or `verify` would find the GPU shared.
+    Those of `verify` go first, so that their staged hangs overlap other work. Those that leave a context in this
+    process go last, or `verify` would find the GPU shared.
     """
+    items.sort(key=lambda item: item.path.parent.name != "verify")
     items.sort(key=lambda item: item.path.match("gpu/test_gate_and_launcher.py") or item.path.match("gpu/test_ops.py"))
     for item in items:
         if item.path.parent in (SUPPORT.parent / name for name in ("cli", "docs", "slurm")):

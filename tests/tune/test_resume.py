@@ -49,6 +49,7 @@ def test_a_journalled_time_cannot_make_a_wrong_candidate_win(fake):
 
 
 def test_after_a_driver_update_nothing_recompiles_and_the_old_winner_goes_first(fake):
+    (fake.cache / "cubins").unlink()  # the shared folder, to which other tests add
     fake("tune", "twice.py")
     cubins = {path: path.stat().st_ino for path in (fake.cache / "cubins").iterdir()}
     ran = fake("tune", "twice.py", FAKE_DRIVER_VERSION="590.1")

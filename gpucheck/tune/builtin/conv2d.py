@@ -13,7 +13,7 @@ from gpucheck.launch import DeviceProfile, cdiv
 from gpucheck.spec.args import In, Out, Scalar, Workspace
 from gpucheck.spec.convolution import Convolution, correlate
 from gpucheck.spec.dtypes import Array
-from gpucheck.spec.plan import Launch, OverlappingLaunch, Routine
+from gpucheck.spec.plan import Launch, Routine
 from gpucheck.spec.space import Config, Value
 from gpucheck.spec.tensor_map import OperandMap
 from gpucheck.tune.builtin import conv2d_strips, conv2d_tilings
@@ -169,7 +169,7 @@ def _launches(c: Any, p: Any, device: DeviceProfile) -> list[Launch]:
     if c.SPLIT > 1:
         args = ["y", workspace, *finish, np.int32(c.SPLIT)]
         launches += [tilings.elementwise_launch("conv2d_sum", size, args, device)]
-    return [OverlappingLaunch(**vars(each)) for each in launches]
+    return tilings.overlapping(launches)
 
 
 def _routines(p: Any) -> list[Routine]:

@@ -12,7 +12,7 @@ from gpucheck.cuda.cublas import Gemm, RowMajorSgemm
 from gpucheck.launch import DeviceProfile, cdiv
 from gpucheck.spec.args import In, InOut, Out, Scalar, Workspace
 from gpucheck.spec.dtypes import Array
-from gpucheck.spec.plan import Launch, OverlappingLaunch
+from gpucheck.spec.plan import Launch
 from gpucheck.spec.space import Config
 from gpucheck.spec.tensor_map import OperandMap, TensorMap
 from gpucheck.tune.builtin import tiling as tilings
@@ -98,20 +98,17 @@ def fits(p: Any, math: str, device: DeviceProfile) -> Iterator[Fit]:
     )
 
 
-def _thin_fits(p: Any, device: DeviceProfile) -> list[Fit]:
-    return [_fit(each, p) for each in tilings.thin_products(p.m, p.n, device)]
+def _groups(p: Any, device: DeviceProfile) -> list[Iterator[Fit]]:
+    """The thin tilings are ranked apart, since the estimate does not know that memory limits such a product."""
+    return [fits(p, p.math, device), (_fit(each, p) for each in tilings.thin_products(p.m, p.n, device))]
 
 
 def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
-    """The thin tilings are ranked apart, since the estimate does not know that memory limits such a product."""
-    groups = fits(p, p.math, device), _thin_fits(p, device)
-    return [config for each in groups for config in tilings.shortlist(each, _SHAPES_TRIED, device)]
+    return [config for each in _groups(p, device) for config in tilings.shortlist(each, _SHAPES_TRIED, device)]
 
 
 def _reserve(p: Any, device: DeviceProfile) -> list[Config]:
-    return [
-        config for each in (_thin_fits(p, device), fits(p, p.math, device)) for config in tilings.reserve(each, device)
-    ]
+    return [config for each in reversed(_groups(p, device)) for config in tilings.reserve(each, device)]
 
 
 def _defines(c: Any, p: Any) -> Config:
@@ -145,17 +142,17 @@ def _launches(c: Any, p: Any, device: DeviceProfile) -> list[Launch]:
             args = [np.int64(floats), each.name, *map(np.int32, (each.rows, p.k, each.is_depth_inner))]
             floats += each.rows * depth
             grid = cdiv(each.rows, 128) * depth // 32
-            launches += [OverlappingLaunch("sgemm_copy", grid=grid, block=256, args=[Workspace(4 * floats), *args])]
+            launches += [Launch("sgemm_copy", grid=grid, block=256, args=[Workspace(4 * floats), *args])]
 
     blocks, threads = tilings.blocks_and_threads(fit, device)
     scales, partial_sums = ["alpha", "beta" if p.accumulate else np.float32(0)], Workspace(4 * floats)
     args = ["c", *inputs, *scales] if c.SPLIT == 1 else [partial_sums, *inputs, np.float32(1), np.float32(0)]
     args += map(np.int32, (p.m, p.n, p.k))
-    launches += [OverlappingLaunch(function, grid=(blocks, c.SPLIT), block=threads, shared=fit.shared_bytes, args=args)]
+    launches += [Launch(function, grid=(blocks, c.SPLIT), block=threads, shared=fit.shared_bytes, args=args)]
     if c.SPLIT > 1:
         args = ["c", partial_sums, *scales, np.int64(size), np.int32(c.SPLIT)]
-        launches += [OverlappingLaunch(**vars(tilings.elementwise_launch("sgemm_sum", size, args, device)))]
-    return launches
+        launches += [tilings.elementwise_launch("sgemm_sum", size, args, device)]
+    return tilings.overlapping(launches)
 
 
 sgemm = Builtin(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gpucheck.launch import DeviceProfile, block_for_waves, cdiv, clamp_stages
 from gpucheck.spec import accuracy
-from gpucheck.spec.plan import Launch
+from gpucheck.spec.plan import Launch, OverlappingLaunch
 from gpucheck.spec.space import Config
 
 LARGEST_SIZE = 2**30  # leaves the kernels' 32-bit numbers room to pass an edge
@@ -244,6 +244,11 @@ def reserve(fits: Iterable[Fit], device: DeviceProfile) -> list[Config]:
     ranked = _ranked(fits, device)
     near = ((fit, split) for cost, fit, split in ranked if cost < _RESERVE_CUTOFF * ranked[0][0])
     return [{**fit.tiling._asdict(), "SPLIT": split} for fit, split in near]
+
+
+def overlapping(launches: Iterable[Launch]) -> list[Launch]:
+    """Let each launch start before the one ahead of it ends. Its kernel must call `await_earlier_launch`."""
+    return [OverlappingLaunch(**vars(each)) for each in launches]
 
 
 def elementwise_launch(function: str, count: int, args: Sequence[object], device: DeviceProfile) -> Launch:

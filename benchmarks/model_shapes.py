@@ -111,7 +111,6 @@ def main():
     half, chosen = slice(int(options.held_out), None, 2), SHAPES
     if options.channels_last:
         chosen = {"conv2d": {label: {**each, "channels_last": True} for label, each in SHAPES["conv2d"].items()}}
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 0
     untuned, tuned = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary)).absolute()
@@ -125,8 +124,6 @@ def main():
             (guess_ms, kernel_ms, library_ms), (guess, kernel) = measure(result, [folder / "empty", folder / "store"])
             assert (guess.rung, kernel.rung) == ("default", "tuned"), kernel.reason
             group = f"{result['op']} {result['math']}"
-            if guess.library:  # PyTorch's search can miss the engine that cuDNN itself recommends
-                library_ms = min(library_ms, guess_ms)
             untuned[group].append(library_ms / guess_ms)
             tuned[group].append(library_ms / kernel_ms)
             cells = [label, result["math"], words.duration(library_ms), f"{untuned[group][-1]:.2f}x"]

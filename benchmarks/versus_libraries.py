@@ -1,7 +1,7 @@
 """A bare `gpucheck tune`, cold and warm, and then each default shape beside the library, by an independent timer.
 
-That timer is PyTorch's events around replays of CUDA graphs. The library's time is the shorter of two: PyTorch's call,
-for which cuDNN may search all of its engines, and the dispatched choice where that is the library.
+That timer is PyTorch's events around replays of CUDA graphs. The library's time is the shortest of PyTorch's call with
+the engine that cuDNN recommends, the same after a search of all engines, and gpucheck's call where that is the library.
 """
 
 import argparse
@@ -47,7 +47,10 @@ def calls(result):
         weight = uniform(p["filters"], p["channels"], p["r"], p["s"])
         if p.get("channels_last"):
             x, weight = (each.contiguous(memory_format=torch.channels_last) for each in (x, weight))
-        geometry = {"padding": p.get("pad_h", 0), "stride": p.get("stride_h", 1)}
+        geometry = {
+            name: (p.get(f"{field}_h", default), p.get(f"{field}_w", default))
+            for name, field, default in (("padding", "pad", 0), ("stride", "stride", 1), ("dilation", "dilation", 1))
+        }
         return partial(ops.conv2d, x, weight, **geometry, math=math), partial(torch.conv2d, x, weight, **geometry)
     points = p["h"] * torch.rand(p["points"], 2, device="cuda")
     cells = torch.cartesian_prod(*(torch.arange(p[side], device="cuda").float() for side in "hw"))
@@ -77,10 +80,20 @@ def replayed_ms(graphs):
     return [statistics.median(each) for each in samples]
 
 
+def with_engine(call, searched):
+    """Make PyTorch's call with cuDNN's first recommendation, or with the winner of a search, which can be slower."""
+    # PyTorch's cache of engines is keyed by `deterministic`, and not by `benchmark`.
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = searched, not searched
+    torch.backends.cudnn.benchmark_limit = 0
+    return call()
+
+
 def measure(result, stores):
-    """The times of the choice from each store and of PyTorch's call, and each store's `Run`."""
+    """The times of the choice from each store and of the library, and each store's `Run`."""
     ours, theirs = calls(result)
-    expected, count = theirs(), max(1, min(100, int(GRAPH_MS / result["median_ms"])))
+    peers = [partial(with_engine, theirs, each) for each in (True, False)] if result["op"] == "conv2d" else [theirs]
+    expected, *_ = [each() for each in peers]  # each chooses its engine outside a graph
+    count = max(1, min(100, int(GRAPH_MS / replayed_ms([captured(peers[0], 1)])[0])))
     graphs, runs = [], []
     for store in stores:
         os.environ["GPUCHECK_STORE"] = str(store)
@@ -92,7 +105,9 @@ def measure(result, stores):
             assert (actual - expected).abs().max() < 1e-2 * expected.abs().max()
         runs.append(ops.last_run())
         graphs.append(captured(ours, count))
-    return [ms / count for ms in replayed_ms([*graphs, captured(theirs, count)])], runs
+    times = [ms / count for ms in replayed_ms(graphs + [captured(each, count) for each in peers])]
+    library = [ms for ms, run in zip(times, runs, strict=False) if run.library] + times[len(stores) :]
+    return [*times[: len(stores)], min(library)], runs
 
 
 def compare(results, stores):
@@ -102,7 +117,6 @@ def compare(results, stores):
         (dispatched, kernel, library), runs = measure(result, stores)
         assert all(each.rung != "default" for each in runs), runs
         rung = runs[0].rung
-        library = min(library, dispatched) if rung == "library" else library
         ratios[f"{result['op']} {result['math']}"].append(library / kernel)
         worst = max(worst, dispatched / library)
         shape = f"{result['op']} {result['label'] or words.pairs(result['problem'], ' ')}"
@@ -135,7 +149,6 @@ def main():
             used = f"{verify_s:.1f} s and {int(peak_kib) * 1024 / 1e9:.2f} GB (target: 5 s and 1 GB)"
             print(f"verify of those winners, {state}: {used}; findings: {json.loads(document)['findings']}")
         tune("--no-library", store=folder / "kernels", cache=cache)
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 0
         compare(report["results"], [folder / "store", folder / "kernels"])
 
 

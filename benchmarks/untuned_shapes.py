@@ -1,0 +1,95 @@
+"""sgemm and conv2d with no tune file, on shapes from other models than those of model_shapes.py.
+
+The timer and the peers are those of versus_libraries.py. Each convolution runs in both orders of storage.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+
+import torch
+from model_shapes import UNTUNED_TARGET, conv, linear
+from versus_libraries import measure
+
+from gpucheck.util import words
+
+
+def unpadded(*sizes):
+    return {**conv(*sizes), "pad_h": 0, "pad_w": 0}
+
+
+def dilated(*sizes, by):
+    return {**conv(*sizes), "pad_h": by, "pad_w": by, "dilation_h": by, "dilation_w": by}
+
+
+SHAPES = {
+    "sgemm": {
+        "ViT-B up, 16 x 197": linear(3152, 768, 3072),
+        "Whisper small key, 1,500 frames": linear(1500, 768, 768),
+        "Qwen2 0.5B down, 1 token": linear(1, 4864, 896),
+        "DLRM top layer, batch 2,048": linear(2048, 479, 1024),
+        "Mixtral router, 128 tokens": linear(128, 4096, 8),
+        "LoRA down, rank 16, 7 tokens": linear(7, 4096, 16),
+    },
+    "conv2d": {
+        "VGG-16 first, batch 8": conv(8, 3, 224, 64, 3),
+        "VGG-16 block 3, batch 8": conv(8, 256, 56, 256, 3),
+        "VGG-16 block 5, batch 1": conv(1, 512, 14, 512, 3),
+        "AlexNet second, batch 64": conv(64, 64, 27, 192, 5),
+        "AlexNet third, batch 64": conv(64, 192, 13, 384, 3),
+        "ViT-B patches, batch 16": unpadded(16, 3, 224, 768, 16, 16),
+        "ConvNeXt-T downsampling, batch 32": unpadded(32, 96, 56, 192, 2, 2),
+        "MobileNetV2 expand, batch 32": conv(32, 24, 56, 144, 1),
+        "MobileNetV2 project, batch 32": conv(32, 384, 14, 64, 1),
+        "MobileNetV2 last, batch 1": conv(1, 320, 7, 1280, 1),
+        "EfficientNet-B0 squeeze, batch 64": conv(64, 1152, 1, 48, 1),
+        "DenseNet-121 growth, batch 32": conv(32, 128, 28, 32, 3),
+        "DenseNet-121 bottleneck, batch 32": conv(32, 736, 14, 128, 1),
+        "Inception-v3 1 x 7, batch 32": {**conv(32, 160, 17, 160, 7), "r": 1, "pad_h": 0},
+        "Inception-v3 5 x 5, batch 32": conv(32, 48, 35, 64, 5),
+        "DeepLabv3 dilated, batch 2": dilated(2, 2048, 33, 256, 3, by=12),
+        "DeepLabv3 classifier, batch 2": conv(2, 256, 129, 21, 1),
+        "YOLOv5s downsampling, batch 1": conv(1, 64, 160, 128, 3, 2),
+        "YOLOv5s head, batch 16": conv(16, 128, 80, 255, 1),
+        "RetinaNet boxes, batch 2": {**conv(2, 256, 100, 36, 3), "w": 152},
+        "Stable Diffusion block, batch 2": conv(2, 320, 64, 320, 3),
+        "Stable Diffusion bottom, batch 2": conv(2, 1280, 8, 1280, 3),
+        "Stable Diffusion decoder output, batch 1": conv(1, 128, 512, 3, 3),
+        "HRNet-W48 branch, batch 8": {**conv(8, 48, 96, 48, 3), "w": 72},
+        "CIFAR ResNet-20, batch 128": conv(128, 32, 16, 32, 3),
+        "Whisper small second, batch 1": {**conv(1, 768, 1, 768, 3), "w": 3000, "r": 1, "pad_h": 0, "stride_w": 2},
+    },
+}
+
+
+def cases(shapes):
+    """Yield each group, label and result, as far as `measure` reads one."""
+    for op, own in shapes.items():
+        for is_last, (label, problem), math in product(range(1 + (op == "conv2d")), own.items(), ("fp32", "tf32")):
+            group = f"{op} {math}{', channels-last' * is_last}"
+            yield group, label, {"op": op, "math": math, "problem": {**problem, "channels_last": is_last}}
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    ratios = defaultdict(list)
+    print(torch.cuda.get_device_name())
+    print("| shape | operation | library | untuned | what ran |\n" + "|---" * 5 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("GPUCHECK_CACHE", folder)
+        for group, label, result in cases(SHAPES):
+            (own_ms, library_ms), (run,) = measure(result, [Path(folder) / "empty"])
+            ratios[group].append(library_ms / own_ms)
+            cells = [label, group, words.duration(library_ms), f"{ratios[group][-1]:.2f}x"]
+            print("|", " | ".join([*cells, run.library or run.config["ALGORITHM"]]), "|", flush=True)
+    for group, own in ratios.items():
+        mean = statistics.geometric_mean(own)
+        print(f"{group}: a mean of {mean:.2f}x, at worst {min(own):.2f}x (target: {UNTUNED_TARGET}x)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """sgemm and conv2d with no tune file, on shapes from other models than those of model_shapes.py.
 
-The timer and the peers are those of versus_libraries.py. Each convolution runs in both orders of storage.
+The timer and the peers are those of versus_libraries.py. Each convolution runs in both orders of storage. Nothing may
+be fitted to the shapes that `--held-out` runs.
 """
 
 import argparse
@@ -64,6 +65,34 @@ SHAPES = {
         "Whisper small second, batch 1": {**conv(1, 768, 1, 768, 3), "w": 3000, "r": 1, "pad_h": 0, "stride_w": 2},
     },
 }
+HELD_OUT = {
+    "conv2d": {
+        "GoogLeNet stem, batch 8": conv(8, 3, 224, 64, 7, 2),
+        "CLIP ViT-L patches, batch 4": unpadded(4, 3, 224, 1024, 14, 14),
+        "SegFormer-B0 patches, batch 2": conv(2, 3, 512, 32, 7, 4),
+        "DnCNN first, batch 1": conv(1, 1, 512, 64, 3),
+        "MobileNetV3 expand, batch 16": conv(16, 16, 112, 64, 1),
+        "MobileNetV3 project, batch 16": conv(16, 72, 56, 24, 1),
+        "ShuffleNetV2 stage 3, batch 64": conv(64, 116, 14, 116, 1),
+        "SqueezeNet expand, batch 32": conv(32, 16, 55, 64, 3),
+        "SqueezeNet squeeze, batch 32": conv(32, 256, 27, 32, 1),
+        "ResNet-18 stage 2, strided, batch 16": conv(16, 64, 56, 128, 3, 2),
+        "ResNet-18 stage 4, batch 4": conv(4, 512, 7, 512, 3),
+        "Wide ResNet-28-10, batch 128": conv(128, 160, 32, 160, 3),
+        "ResNeXt-101 reduce, batch 8": conv(8, 1024, 14, 1024, 1),
+        "Darknet-53 downsampling, batch 4": conv(4, 32, 416, 64, 3, 2),
+        "YOLOv8s head, batch 1": conv(1, 256, 40, 64, 3),
+        "FPN lateral, batch 2": {**conv(2, 512, 100, 256, 1), "w": 168},
+        "Mask R-CNN mask head, 100 regions": conv(100, 256, 14, 256, 3),
+        "PSPNet dilated, batch 2": dilated(2, 512, 60, 512, 3, by=4),
+        "ESRGAN dense block, batch 1": conv(1, 160, 128, 32, 3),
+        "EDSR block, batch 16": conv(16, 64, 48, 64, 3),
+        "PatchGAN third, batch 4": {**conv(4, 128, 64, 256, 4, 2), "pad_h": 1, "pad_w": 1},
+        "OpenPose refinement, batch 1": conv(1, 128, 46, 128, 7),
+        "SDXL skip, batch 2": conv(2, 1920, 32, 1280, 1),
+        "wav2vec 2.0 second, batch 4": {**unpadded(4, 512, 1, 512, 3), "w": 3199, "r": 1, "stride_w": 2},
+    },
+}
 
 
 def cases(shapes):
@@ -75,13 +104,14 @@ def cases(shapes):
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    ratios = defaultdict(list)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--held-out", action="store_true", help="run the other list of shapes")
+    shapes, ratios = HELD_OUT if parser.parse_args().held_out else SHAPES, defaultdict(list)
     print(torch.cuda.get_device_name())
     print("| shape | operation | library | untuned | what ran |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("GPUCHECK_CACHE", folder)
-        for group, label, result in cases(SHAPES):
+        for group, label, result in cases(shapes):
             (own_ms, library_ms), (run,) = measure(result, [Path(folder) / "empty"])
             ratios[group].append(library_ms / own_ms)
             cells = [label, group, words.duration(library_ms), f"{ratios[group][-1]:.2f}x"]

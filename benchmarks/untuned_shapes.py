@@ -63,10 +63,6 @@ SHAPES = {
         "HRNet-W48 branch, batch 8": {**conv(8, 48, 96, 48, 3), "w": 72},
         "CIFAR ResNet-20, batch 128": conv(128, 32, 16, 32, 3),
         "Whisper small second, batch 1": {**conv(1, 768, 1, 768, 3), "w": 3000, "r": 1, "pad_h": 0, "stride_w": 2},
-    },
-}
-HELD_OUT = {
-    "conv2d": {
         "GoogLeNet stem, batch 8": conv(8, 3, 224, 64, 7, 2),
         "CLIP ViT-L patches, batch 4": unpadded(4, 3, 224, 1024, 14, 14),
         "SegFormer-B0 patches, batch 2": conv(2, 3, 512, 32, 7, 4),
@@ -91,6 +87,26 @@ HELD_OUT = {
         "OpenPose refinement, batch 1": conv(1, 128, 46, 128, 7),
         "SDXL skip, batch 2": conv(2, 1920, 32, 1280, 1),
         "wav2vec 2.0 second, batch 4": {**unpadded(4, 512, 1, 512, 3), "w": 3199, "r": 1, "stride_w": 2},
+    },
+}
+HELD_OUT = {
+    "conv2d": {
+        "Inception-v3 first, batch 16": unpadded(16, 3, 299, 32, 3, 2),
+        "DINOv2-S patches, batch 8": unpadded(8, 3, 518, 384, 14, 14),
+        "ControlNet hint, batch 1": conv(1, 16, 512, 32, 3, 2),
+        "EfficientNet-B0 expand, batch 32": conv(32, 40, 28, 240, 1),
+        "RegNetY project, batch 32": conv(32, 448, 14, 448, 1),
+        "GoogLeNet reduce, batch 32": conv(32, 832, 7, 48, 1),
+        "GoogLeNet 5 x 5, batch 32": conv(32, 32, 28, 96, 5),
+        "ResNet-34 stage 3, batch 64": conv(64, 256, 14, 256, 3),
+        "VGG-19 block 2, batch 2": conv(2, 128, 112, 128, 3),
+        "YOLOX-m downsampling, batch 2": conv(2, 192, 80, 384, 3, 2),
+        "Faster R-CNN proposals, batch 1": {**conv(1, 256, 50, 256, 3), "w": 84},
+        "CenterNet heat map, batch 8": conv(8, 256, 128, 80, 1),
+        "SwinIR block, batch 1": conv(1, 180, 64, 180, 3),
+        "DDPM block, batch 64": conv(64, 256, 8, 256, 3),
+        "SAM neck, batch 1": conv(1, 768, 64, 256, 1),
+        "HiFi-GAN block, batch 1": {**conv(1, 128, 1, 128, 11), "w": 8192, "r": 1, "pad_h": 0},
     },
 }
 

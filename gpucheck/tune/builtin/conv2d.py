@@ -16,7 +16,7 @@ from gpucheck.spec.dtypes import Array
 from gpucheck.spec.plan import Launch, Routine
 from gpucheck.spec.space import Config, Value
 from gpucheck.spec.tensor_map import OperandMap
-from gpucheck.tune.builtin import conv2d_strips, conv2d_tilings
+from gpucheck.tune.builtin import conv2d_guess, conv2d_strips, conv2d_tilings
 from gpucheck.tune.builtin import tiling as tilings
 from gpucheck.tune.builtin.tiling import LARGEST_SIZE, SPLITS, Fit, Tiling
 from gpucheck.tune.kernel import Builtin
@@ -88,8 +88,11 @@ def _groups(p: Any, device: DeviceProfile) -> list[Iterator[Fit]]:
 
 
 def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
+    """They include an untuned call's kernel, so that a tuning makes no call slower."""
     tried = conv2d_tilings.SHAPES_TRIED
-    return [config for each in _groups(p, device) for config in tilings.shortlist(each, tried, device)]
+    listed = [config for each in _groups(p, device) for config in tilings.shortlist(each, tried, device)]
+    guess = conv2d_guess.best_kernel(convolution(p), p.math, device)
+    return listed if guess in listed else [*listed, guess]
 
 
 def _reserve(p: Any, device: DeviceProfile) -> list[Config]:

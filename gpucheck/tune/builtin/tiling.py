@@ -4,7 +4,7 @@ The cost only ranks. It picks the default and keeps a tuning short; every winner
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from math import sqrt
 from typing import Any, NamedTuple
@@ -250,9 +250,9 @@ def _ranked(fits: Iterable[Fit], device: DeviceProfile) -> list[tuple[float, Fit
     )
 
 
-def cheapest(fits: Iterable[Fit], device: DeviceProfile) -> Config:
-    """Return the configuration of the lowest cost, which is always in the shortlist."""
-    _, fit, split = _ranked(fits, device)[0]
+def cheapest(fits: Iterable[Fit], device: DeviceProfile, factor: Callable[[Fit, int], float] = lambda *_: 1) -> Config:
+    """Return the configuration of the lowest cost, after multiplying by the `factor` of each fit and split."""
+    _, fit, split = min(_ranked(fits, device), key=lambda each: each[0] * factor(*each[1:]))
     return {**fit.tiling._asdict(), "SPLIT": split}
 
 

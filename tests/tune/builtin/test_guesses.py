@@ -1,6 +1,7 @@
 """What runs a problem that was never tuned."""
 
 import json
+import random
 
 import pytest
 from helpers import SUPPORT
@@ -14,6 +15,9 @@ POINTWISE = {**LAYER, "r": 1, "s": 1, "pad_h": 0, "pad_w": 0}
 SHORTCUT = {**POINTWISE, "channels": 512, "filters": 1024, "stride_h": 2, "stride_w": 2}
 CLASSIFIER = {**POINTWISE, "batch": 4, "channels": 64, "h": 256, "w": 256, "filters": 2}
 TO_RGB = {**LAYER, "batch": 2, "h": 256, "w": 256, "filters": 3}
+PATCHES = {"batch": 16, "channels": 3, "h": 224, "w": 224, "filters": 768, "r": 16, "s": 16}
+PATCHES |= {"stride_h": 16, "stride_w": 16}
+DOWNSAMPLING = {**LAYER, "batch": 1, "channels": 64, "h": 160, "w": 160, "stride_h": 2, "stride_w": 2}
 ENGINES = ["engine"] * 6
 
 
@@ -27,22 +31,25 @@ ENGINES = ["engine"] * 6
         ("sgemm", "tf32", "sm_90", {"m": 64, "n": 64, "k": 128}, []),
         ("sgemm", "tf32", "sm_90", {**CUBE, "m": 2**20}, ["wgmma"]),
         ("conv2d", "fp32", "sm_90", LAYER, ["winograd"]),
-        (
-            "conv2d",
-            "fp32",
-            "sm_90",
-            {**LAYER, "batch": 8, "channels": 16, "filters": 64, "h": 56, "w": 56},
-            ["winograd"],
-        ),
+        ("conv2d", "fp32", "sm_80", {**LAYER, "channels": 16, "filters": 64, "h": 55, "w": 55}, ["winograd"]),
+        ("conv2d", "fp32", "sm_90", PATCHES, ["implicit-fp64-mma"]),
+        ("conv2d", "fp32", "sm_80", PATCHES, ENGINES),
+        ("conv2d", "tf32", "sm_90", PATCHES, ["implicit-mma"]),
+        ("conv2d", "tf32", "sm_90", {**PATCHES, "channels_last": True}, ["implicit-mma"]),
+        ("conv2d", "tf32", "sm_90", {**PATCHES, "channels_last": True, "channels": 8}, ENGINES),
+        ("conv2d", "tf32", "sm_90", DOWNSAMPLING, ["direct-wgmma"]),
+        ("conv2d", "tf32", "sm_90", {**POINTWISE, "channels": 16, "h": 112, "w": 112, "filters": 64}, ["wgmma"]),
+        ("conv2d", "tf32", "sm_90", {**POINTWISE, "channels": 256, "h": 27, "w": 27, "filters": 32}, ["direct-wgmma"]),
+        ("conv2d", "tf32", "sm_90", {**POINTWISE, "channels": 15, "h": 27, "w": 27}, ENGINES),
+        ("conv2d", "tf32", "sm_90", {**POINTWISE, "batch": 64, "channels": 1152, "h": 1, "w": 1}, ENGINES),
         ("conv2d", "fp32", "sm_75", LAYER, ENGINES),
         ("conv2d", "fp32", "sm_90", {**LAYER, "stride_h": 2}, ["implicit-fp64-mma"]),
         ("conv2d", "fp32", "sm_90", {**LAYER, "channels_last": True}, ["implicit-fp64-mma"]),
-        ("conv2d", "fp32", "sm_90", {**LAYER, "channels_last": True, "channels": 3}, ENGINES),
         ("conv2d", "fp32", "sm_80", {**LAYER, "stride_h": 2}, ENGINES),
         ("conv2d", "tf32", "sm_90", {**LAYER, "bias": True}, ["wgmma"]),
         ("conv2d", "tf32", "sm_90", {**LAYER, "channels": 40, "filters": 32}, ["direct-mma"]),
         ("conv2d", "tf32", "sm_90", {**LAYER, "channels": 40, "filters": 32, "r": 5}, ENGINES),
-        ("conv2d", "tf32", "sm_90", {**LAYER, "channels": 8}, ENGINES),
+        ("conv2d", "tf32", "sm_90", {**LAYER, "channels": 8}, ["direct-mma"]),
         ("conv2d", "fp32", "sm_90", CLASSIFIER, ["direct"]),
         ("conv2d", "tf32", "sm_90", CLASSIFIER, ["wgmma"]),
         ("conv2d", "tf32", "sm_90", {**CLASSIFIER, "channels_last": True}, ["wgmma"]),
@@ -67,6 +74,26 @@ def test_the_guesses_are_candidates_that_a_tuning_could_choose(op, math, arch, p
     assert all(instance.allows(config) if kind == "kernel" else instance.routine(config) for kind, config in found)
 
 
+def test_a_guess_avoids_a_tile_that_the_estimate_flatters():
+    for math, problem, tile in (
+        ("fp32", {**POINTWISE, "batch": 2, "channels": 256, "h": 129, "w": 129, "filters": 21}, (32, 64, 32, 16)),
+        ("tf32", {**LAYER, "filters": 32, "channels_last": True}, (128, 32, 16, 32)),
+        ("tf32", {**POINTWISE, "channels": 736, "h": 14, "w": 14, "channels_last": True}, (64, 128, 16, 128)),
+    ):
+        [(_, config)] = guesses(instance_of("conv2d", math, "sm_90", 132, **problem))
+        assert tuple(config[name] for name in ("BM", "BN", "WM", "WN")) == tile
+
+
+def test_a_tuning_of_a_convolution_always_tries_the_kernel_of_an_untuned_call():
+    rng = random.Random(0)
+    sizes = {"batch": (1, 8, 32), "channels": (3, 16, 48, 256), "filters": (10, 64, 500), "h": (7, 28, 65)}
+    for _ in range(200):
+        problem = {**rng.choice((LAYER, POINTWISE, DOWNSAMPLING)), "channels_last": rng.random() < 0.5}
+        problem |= {name: rng.choice(values) for name, values in sizes.items()}
+        instance = instance_of("conv2d", rng.choice(("fp32", "tf32")), "sm_90", 132, **problem)
+        assert all(config in instance.listed.values() for kind, config in guesses(instance) if kind == "kernel")
+
+
 USER = """
 import json, os, sys, warnings
 import numpy as np
@@ -89,6 +116,7 @@ def note(actual, expected):
 
 warnings.simplefilter("error")
 guesses._SMALL_FLOPS, ran, rng = 0, [], np.random.default_rng(0)
+guesses.conv2d_guess._FEW = 3
 a, b, x, w = (rng.integers(-4, 5, shape).astype("f") for shape in ((128, 64), (64, 128), (1, 3, 6, 6), (4, 3, 1, 1)))
 for staged in (dict(FAKE_FAIL_cublasCreate_v2="1"), dict(NVIDIA_TF32_OVERRIDE="0"), dict(FAKE_LIBRARY_MAJOR="99"), ()):
     os.environ.update(staged)
@@ -110,7 +138,7 @@ def refuse(nbytes):
     raise MemoryError("out of memory")
 
 stand_ins.cupy.cuda.alloc = refuse
-guesses.tiling.cheapest = lambda fits, device: {{**next(f for f in fits if f.copied).tiling._asdict(), "SPLIT": 1}}
+guesses.tiling.cheapest = lambda fits, *_: {{**next(f for f in fits if f.copied).tiling._asdict(), "SPLIT": 1}}
 x, w = (rng.integers(-4, 5, shape).astype("f") for shape in ((1, 32, 4, 4), (32, 32, 1, 1)))
 y = ops.conv2d(put(x), put(w), stride=2, math="tf32")
 note(y, correlate(Convolution(1, 32, (4, 4), 32, (1, 1), stride=(2, 2)), x, w))

@@ -1,7 +1,8 @@
 """sgemm and conv2d on shapes from real models, untuned and tuned, beside PyTorch's call of cuBLAS or cuDNN.
 
-Every second shape is held out: nothing may be fitted to those, and they run only with --held-out. The timer is that of
-versus_libraries.py. Untuned calls may use the libraries; tuned ones are gpucheck's own kernels.
+Every second shape is held out: neither the kernels nor the shortlist may be fitted to those, and they run only with
+--held-out. The rule for an untuned call has seen them all; untuned_shapes.py has shapes that are new to it. The timer
+is that of versus_libraries.py. Untuned calls may use the libraries; tuned ones are gpucheck's own kernels.
 """
 
 import argparse

@@ -83,12 +83,12 @@ def _reference(x: Array, weight: Array, *rest: Any, p: Any) -> Array:
 
 
 def _groups(p: Any, device: DeviceProfile) -> list[Iterator[Fit]]:
-    """`direct-wgmma` is ranked apart, since the estimate of cost has not been fitted to it."""
+    """`direct-wgmma` is ranked apart, since the estimate of cost is too rough to rule it out, or the others."""
     return [fits(convolution(p), p.math, device) for fits in (conv2d_tilings.fits, conv2d_tilings.strip_fits)]
 
 
 def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
-    """They include an untuned call's kernel, so that a tuning makes no call slower."""
+    """They include an untuned call's kernel, so that a full tuning does no worse than that."""
     tried = conv2d_tilings.SHAPES_TRIED
     listed = [config for each in _groups(p, device) for config in tilings.shortlist(each, tried, device)]
     guess = conv2d_guess.best_kernel(convolution(p), p.math, device)

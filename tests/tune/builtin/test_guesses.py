@@ -18,6 +18,7 @@ TO_RGB = {**LAYER, "batch": 2, "h": 256, "w": 256, "filters": 3}
 PATCHES = {"batch": 16, "channels": 3, "h": 224, "w": 224, "filters": 768, "r": 16, "s": 16}
 PATCHES |= {"stride_h": 16, "stride_w": 16}
 DOWNSAMPLING = {**LAYER, "batch": 1, "channels": 64, "h": 160, "w": 160, "stride_h": 2, "stride_w": 2}
+SMALL = {**LAYER, "batch": 1, "h": 7, "w": 7, "filters": 64, "channels_last": True}
 ENGINES = ["engine"] * 6
 
 
@@ -35,7 +36,13 @@ ENGINES = ["engine"] * 6
         ("conv2d", "fp32", "sm_90", PATCHES, ["implicit-fp64-mma"]),
         ("conv2d", "fp32", "sm_80", PATCHES, ENGINES),
         ("conv2d", "tf32", "sm_90", PATCHES, ["implicit-mma"]),
-        ("conv2d", "tf32", "sm_90", {**PATCHES, "channels_last": True}, ["implicit-mma"]),
+        ("conv2d", "tf32", "sm_90", {**PATCHES, "channels_last": True, "channels": 7}, ["implicit-mma"]),
+        ("conv2d", "tf32", "sm_90", {**PATCHES, "channels": 16}, ["implicit-mma"]),
+        ("conv2d", "tf32", "sm_90", {**PATCHES, "channels": 17}, ENGINES),
+        ("conv2d", "fp32", "sm_90", {**POINTWISE, "channels": 16, "h": 112, "w": 112, "filters": 96}, ["implicit"]),
+        ("conv2d", "fp32", "sm_90", {**TO_RGB, "channels": 3, "r": 11, "s": 11}, ENGINES),
+        ("conv2d", "fp32", "sm_90", {**SMALL, "channels": 96, "h": 27, "w": 27}, ["implicit-fp64-mma"]),
+        ("conv2d", "tf32", "sm_90", {**SMALL, "channels": 1024, "stride_h": 2, "stride_w": 2}, ["wgmma"]),
         ("conv2d", "tf32", "sm_90", {**PATCHES, "channels_last": True, "channels": 8}, ENGINES),
         ("conv2d", "tf32", "sm_90", DOWNSAMPLING, ["direct-wgmma"]),
         ("conv2d", "tf32", "sm_90", {**POINTWISE, "channels": 16, "h": 112, "w": 112, "filters": 64}, ["wgmma"]),
@@ -116,7 +123,7 @@ def note(actual, expected):
 
 warnings.simplefilter("error")
 guesses._SMALL_FLOPS, ran, rng = 0, [], np.random.default_rng(0)
-guesses.conv2d_guess._FEW = 3
+guesses.conv2d_guess._FEW = 3  # so that cuDNN gets the convolution below
 a, b, x, w = (rng.integers(-4, 5, shape).astype("f") for shape in ((128, 64), (64, 128), (1, 3, 6, 6), (4, 3, 1, 1)))
 for staged in (dict(FAKE_FAIL_cublasCreate_v2="1"), dict(NVIDIA_TF32_OVERRIDE="0"), dict(FAKE_LIBRARY_MAJOR="99"), ()):
     os.environ.update(staged)
@@ -134,6 +141,11 @@ del os.environ["FAKE_FAIL_cudnnBackendExecute"]  # a failing call waits for the 
 note(ops.conv2d(put(x), put(w)), correlate(Convolution(1, 3, (6, 6), 4, (1, 1)), x, w))
 assert "cudnnBackendExecute returned" in ops.last_run().reason
 
+x, w = (rng.integers(-4, 5, shape).astype("f") for shape in ((2, 36, 33, 35), (64, 36, 3, 3)))
+expected = correlate(Convolution(2, 36, (33, 35), 64, (3, 3), (1, 1), (2, 2)), x, w)
+for offset in (4, 0):
+    note(ops.conv2d(put(x), put(w, offset), stride=2, padding=1, math="tf32"), expected)
+
 def refuse(nbytes):
     raise MemoryError("out of memory")
 
@@ -150,5 +162,6 @@ print(json.dumps(ran))
 def test_an_untuned_call_takes_the_first_guess_that_works(emulated):
     ran = json.loads(emulated.python(USER.format(support=str(SUPPORT))).out)
     assert ran.pop()[0] == "implicit-mma"  # in place of a wgmma that had no room for its copy
+    assert [ran.pop()[0], ran.pop()[0]] == ["direct-wgmma", "direct-mma"]  # the latter for misaligned filters
     assert [name for name, _ in ran] == ["wgmma", "wgmma", "wgmma", "cublas", "mma", "cudnn", "fma", *["implicit"] * 2]
     assert ran[5][1] == 1  # the stand-in cannot plan its first engine

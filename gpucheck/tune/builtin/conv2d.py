@@ -91,8 +91,7 @@ def _candidates(p: Any, device: DeviceProfile) -> list[Config]:
     """They include an untuned call's kernel, so that a full tuning does no worse than that."""
     tried = conv2d_tilings.SHAPES_TRIED
     listed = [config for each in _groups(p, device) for config in tilings.shortlist(each, tried, device)]
-    guess = conv2d_guess.best_kernel(convolution(p), p.math, device)
-    return listed if guess in listed else [*listed, guess]
+    return [*listed, conv2d_guess.best_kernel(convolution(p), p.math, device)]
 
 
 def _reserve(p: Any, device: DeviceProfile) -> list[Config]:

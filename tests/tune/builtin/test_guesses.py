@@ -32,6 +32,7 @@ ENGINES = ["engine"] * 6
         ("sgemm", "tf32", "sm_90", {"m": 64, "n": 64, "k": 128}, []),
         ("sgemm", "tf32", "sm_90", {**CUBE, "m": 2**20}, ["wgmma"]),
         ("conv2d", "fp32", "sm_90", LAYER, ["winograd"]),
+        ("conv2d", "fp32", "sm_90", {**LAYER, "channels": 16, "filters": 64, "h": 55, "w": 55}, ["winograd"]),
         ("conv2d", "fp32", "sm_80", {**LAYER, "channels": 16, "filters": 64, "h": 55, "w": 55}, ["winograd"]),
         ("conv2d", "fp32", "sm_90", PATCHES, ["implicit-fp64-mma"]),
         ("conv2d", "fp32", "sm_80", PATCHES, ENGINES),
